@@ -1,0 +1,113 @@
+"""From conversations to token ids. Sampling, imitation and evaluation all render through here."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+
+from drillyard.errors import InputError
+from drillyard.records import Draw, Episode, Message, Prompt, Reply
+
+log = logging.getLogger(__name__)
+
+# A Unicode noncharacter. Put inside a control token's spelling, it stops the match, and the normaliser then drops it.
+BREAK = "\ufdd0"
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:\n{{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+
+
+class Chat:
+    """A tokenizer and its chat template. `context` limits a prompt and its reply together."""
+
+    def __init__(self, tokenizer: Any, context: int, stops: Iterable[int] = ()) -> None:
+        if not tokenizer.chat_template:
+            log.warning("This model has no chat template, so it gets a plain one: the role, a colon, then the text.")
+            tokenizer.chat_template = PLAIN_TEMPLATE
+        self.tokenizer, self.context = tokenizer, context
+        spec = json.loads(tokenizer.backend_tokenizer.to_str())
+        # Markers such as <tool_call> steer a model although they are not flagged as special.
+        controls = [token for token in spec["added_tokens"] if token["special"] or token["content"][0] in "<["]
+        for token in controls:
+            token["normalized"] = False
+        drop = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in (drop, spec["normalizer"]) if step]}
+        self._encoder = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+        self._controls = _starts(token["content"] for token in controls)
+        self._specials = _starts(token["content"] for token in controls if token["special"])
+        self.terminator = self._find_terminator({token["id"] for token in controls})
+        self.stops = frozenset({self.terminator, tokenizer.eos_token_id, *stops} - {None})
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        """The ids of rendered text. The template supplies any BOS, so none is added."""
+        return tuple(self._encoder.encode(text, add_special_tokens=False).ids)
+
+    def reply(self, prompt: Prompt, draws: Sequence[Draw]) -> Reply:
+        ended = draws[-1].token in self.stops
+        text = self._encoder.decode([draw.token for draw in draws[: len(draws) - ended]], skip_special_tokens=False)
+        return Reply(text, not ended, prompt, tuple(draws))
+
+    def prompt(self, episode: Episode, reserve: int) -> Prompt:
+        """The prompt of the next turn. Old turns go whole until `reserve` tokens are left for the reply."""
+        last = episode.turns[-1].reply if episode.turns else None
+        for dropped in range(last.prompt.dropped if last and last.prompt else 0, max(len(episode.turns), 1)):
+            text = self._render(episode.messages(dropped), add_generation_prompt=True)
+            ids = self._continue(last, text)
+            if len(ids) + reserve <= self.context:
+                return Prompt(text, ids, dropped)
+        raise InputError(
+            f"The system prompt, the task and the latest turn take {len(ids)} tokens, and the reply up to {reserve}, "
+            f"but the context holds {self.context}. Shorten them, lower --max-new-tokens or raise --context."
+        )
+
+    def transcribe(self, episode: Episode) -> Episode:
+        """Give the replies of a scripted player their tokens, as if this model had written them."""
+        done = replace(episode, turns=())
+        for turn in episode.turns:
+            ids = (*self.encode(self._escape(turn.reply.text, "assistant")), self.terminator)
+            reply = replace(turn.reply, prompt=self.prompt(done, len(ids)), draws=tuple(map(Draw, ids)))
+            done = replace(done, turns=(*done.turns, replace(turn, reply=reply)))
+        return done
+
+    def _continue(self, last: Reply | None, text: str) -> tuple[int, ...]:
+        """Keep the very ids that were sampled, unless the template has rewritten what came before."""
+        if last and last.prompt:
+            before = last.prompt.text + self._escape(last.text, "assistant")
+            if text.startswith(before):
+                said = (draw.token for draw in last.draws if draw.token not in self.stops)
+                return (*last.prompt.ids, *said, *self.encode(text[len(before) :]))
+        return self.encode(text)
+
+    def _escape(self, content: str, role: str) -> str:
+        """Keep spelled-out control tokens as text. Templates read the assistant's own markers, so those stay."""
+        return (self._specials if role == "assistant" else self._controls).sub(rf"\g<0>{BREAK}", content)
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        escaped = [message | {"content": self._escape(message["content"], message["role"])} for message in messages]
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                escaped, tokenize=False, add_generation_prompt=add_generation_prompt
+            )
+        except TemplateError as error:
+            raise InputError(f"The model's chat template refuses this conversation: {error}") from error
+        return text
+
+    def _find_terminator(self, controls: set[int]) -> int:
+        """The control token that the template puts after the assistant's text."""
+        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell"}]
+        after = self.encode(self._render(exchange, add_generation_prompt=False).rpartition("Farewell")[2])
+        terminator: int | None = next((token for token in after if token in controls), self.tokenizer.eos_token_id)
+        if terminator is None:
+            raise InputError("The model's tokenizer has no token that ends a turn. Set its eos_token.")
+        return terminator
+
+
+def _starts(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of each spelling."""
+    return re.compile("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in spellings) or "(?!)")

@@ -1,0 +1,101 @@
+"""Fast linear layers for frozen weights on a CPU: oneDNN's prepacked product, with LoRA folded into one autograd node.
+
+The modules stay PEFT's own and only their `forward` is replaced, so that an adapter saves and loads as usual.
+"""
+
+from typing import Any, Literal
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+
+PACK_LIMIT = 2**30  # prepacking keeps a second copy of the weights, so larger models go without
+
+
+def best_precision() -> Literal["float32", "bfloat16"]:
+    """bfloat16 where the processor multiplies it natively. Elsewhere it is slower than float32."""
+    capabilities = torch.cpu.get_capabilities()
+    return "bfloat16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "float32"
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+    return product
+
+
+class FastLinear:
+    """The forward pass of a frozen linear layer, with its LoRA factors if it has any."""
+
+    def __init__(self, layer: Any, pack: bool) -> None:
+        adapted = isinstance(layer, LoraLinear)
+        base = layer.base_layer if adapted else layer
+        self.weight, self.bias = base.weight.detach(), base.bias
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 64) if pack else self.weight
+        self.factors = (layer.lora_A["default"].weight, layer.lora_B["default"].weight) if adapted else ()
+        self.scale: float = layer.scaling["default"] if adapted else 0.0
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Copy the float32 factors into the working precision. Needed after every change to them."""
+        if self.factors:
+            down, up = (factor.detach() for factor in self.factors)
+            self.down = down.to(self.weight.dtype).T  # [inputs, rank]
+            self.up = (up * self.scale).to(self.weight.dtype).T  # [rank, outputs]
+
+    def __call__(self, states: Tensor) -> Tensor:
+        rows = states.reshape(-1, states.shape[-1])
+        output: Tensor = _Linear.apply(self, rows, *self.factors) if torch.is_grad_enabled() else self.compute(rows)[0]
+        return output.view(*states.shape[:-1], -1)
+
+    def compute(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output, and the rows after the first factor."""
+        output = _product(rows, self.packed, self.bias)
+        if not self.factors:
+            return output, None
+        narrow = torch.mm(rows, self.down)
+        return output.addmm_(narrow, self.up), narrow
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: FastLinear, rows: Tensor, *factors: Tensor) -> Tensor:
+        output, narrow = layer.compute(rows)
+        ctx.layer = layer
+        if factors:
+            ctx.save_for_backward(rows, narrow)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        layer, gradient = ctx.layer, gradients[0].contiguous()
+        # PyTorch sends bfloat16 products to oneDNN by itself, but float32 ones to a slower library.
+        to_rows = _product(gradient, layer.weight.T) if gradient.dtype == torch.float32 else gradient @ layer.weight
+        if not layer.factors:
+            return None, to_rows
+        rows, narrow = ctx.saved_tensors
+        to_narrow = gradient @ layer.up.T
+        to_down, to_up = to_narrow.T @ rows, gradient.T @ narrow
+        return None, to_rows.addmm_(to_narrow, layer.down.T), to_down.float(), to_up.float() * layer.scale
+
+
+def accelerate(model: nn.Module) -> list[FastLinear]:
+    """Give every frozen linear layer the fast forward pass, where this build of PyTorch has it for the processor."""
+    if not (torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")):
+        return []
+    if next(model.parameters()).dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return []
+    pack = sum(parameter.nbytes for parameter in model.parameters()) <= PACK_LIMIT
+    layers = []
+    for name, module in model.named_modules():
+        if _is_frozen(module.base_layer if _is_plain_lora(module) else module) and not name.endswith("base_layer"):
+            layers.append(FastLinear(module, pack))
+            module.forward = layers[-1]
+    return layers
+
+
+def _is_frozen(module: Any) -> bool:
+    return type(module) is nn.Linear and not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _is_plain_lora(module: nn.Module) -> bool:
+    return type(module) is LoraLinear and not module.lora_variant and not module.lora_bias["default"]

@@ -1,0 +1,142 @@
+"""A transformers model, run on the nodes of a forest."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+
+from drillyard.errors import InputError
+from drillyard.model import attention, kernels
+from drillyard.model.attention import Cache, Plan
+from drillyard.model.chat import Chat
+from drillyard.model.forest import Branch, Forest
+
+log = logging.getLogger(__name__)
+
+
+class Network:
+    """The weights and their chat format. `memory` is the budget in gigabytes for activations, and for the cache."""
+
+    def __init__(self, model: Any, chat: Chat, memory: float) -> None:
+        self.model = model.eval()  # dropout would score tokens under another distribution than they were drawn from
+        self.chat = chat
+        self.version = 0  # counts changes to the weights
+        self._lm = model.get_base_model() if isinstance(model, PeftModel) else model
+        self._body, self._head = self._lm.base_model, self._lm.get_output_embeddings()
+        self._config = self._lm.config.get_text_config()
+        self.vocabulary: int = self._head.weight.shape[0]
+        self.trainable: dict[str, nn.Parameter] = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self._layers = kernels.accelerate(model)
+        self.shares = True  # false for a model that cannot run on a forest
+        cache_bytes = self._probe()
+        self.cache_budget = int(memory * 2**30 / cache_bytes)
+        self.forest_budget = int(memory * 2**30 / self._activation_bytes()) if self.trainable else self.cache_budget
+
+    def hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None = None) -> Tensor:
+        """The last hidden states [nodes, width] of the branches' new nodes, which must be consecutive.
+
+        Older nodes are read from `cache`, and the new ones are added to it.
+        """
+        if not self.shares:
+            rows = [torch.tensor([[forest.tokens[node] for node in branch.path]]) for branch in branches]
+            states = [self._body(input_ids=row, use_cache=False).last_hidden_state[0] for row in rows]
+            return torch.cat([state[branch.start :] for state, branch in zip(states, branches, strict=True)])
+        plan = Plan(branches, cache)
+        depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
+        tokens = torch.tensor([forest.tokens[plan.first : plan.first + len(depths)]])
+        output = self._body(input_ids=tokens, position_ids=torch.from_numpy(depths)[None], use_cache=False, plan=plan)
+        hidden: Tensor = output.last_hidden_state.squeeze(0)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 logits [nodes, vocabulary], with the scaling and capping that some families put after the head."""
+        logits: Tensor = self._head(hidden).float()
+        scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def weights(self) -> dict[str, Tensor]:
+        """The live trainable tensors."""
+        return {name: parameter.detach() for name, parameter in self.trainable.items()}
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: weight.clone() for name, weight in self.weights().items()}
+
+    def assign(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in self.weights().items():
+            weight.copy_(weights[name])
+        self.changed()
+
+    def changed(self) -> None:
+        """Call after any change to the trainable weights."""
+        self.version += 1
+        for layer in self._layers:
+            layer.refresh()
+
+    @contextmanager
+    def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Run with other values of the trainable weights for a while."""
+        own = self.snapshot()
+        try:
+            self.assign(weights)
+            yield
+        finally:
+            self.assign(own)
+
+    def save(self, folder: Path) -> None:
+        """Write a plain PEFT adapter, or a whole model after full fine-tuning, with the tokenizer."""
+        self.model.save_pretrained(folder, **({"save_embedding_layers": False} if self.model is not self._lm else {}))
+        self.chat.tokenizer.save_pretrained(folder)
+
+    @torch.no_grad()
+    def _probe(self) -> int:
+        """Switch to forest attention if it gives the plain logits. Returns the bytes that a cached node takes."""
+        stem = self.chat.encode("The server is down, so")
+        rows = [stem + self.chat.encode(text) for text in (" we read its log.", " nobody can work today.")]
+        plain = self._lm(input_ids=torch.tensor(rows[-1:]), use_cache=False).logits[0, len(stem) :].float()
+        tolerance = 1e-3 if self._lm.dtype == torch.float32 else 0.08
+
+        def agrees(cache: Cache) -> bool:
+            forest = Forest()
+            self.hidden(forest, [forest.grow(stem)], cache)
+            logits = self.logits(self.hidden(forest, [forest.grow(row) for row in rows], cache)[-len(plain) :])
+            return bool(((logits - plain).std(1) <= tolerance * plain.std(1)).all())
+
+        cache, stock = Cache(sum(map(len, rows))), self._lm.config._attn_implementation
+        self._lm.set_attn_implementation(attention.NAME)
+        try:
+            self.shares = agrees(cache)
+        except TypeError:  # the architecture does not hand the plan on to its attention
+            self.shares = False
+        if not self.shares:
+            self._lm.set_attn_implementation(stock)
+            if not agrees(cache):
+                raise InputError(f"{type(self._lm).__name__} computes its logits in a way that is not supported.")
+            log.warning("This model cannot share prefixes, so each row is computed whole, which is much slower.")
+        return sum(slot[0].nbytes for slot in cache.slots.values()) + 4 * int(self._config.hidden_size)
+
+    def _activation_bytes(self) -> float:
+        """What the backward pass keeps for each node, measured as the growth from a short row to a longer one."""
+
+        def kept(length: int) -> int:
+            storages = {}
+
+            def note(tensor: Tensor) -> Tensor:
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+                return tensor.detach()
+
+            forest = Forest()
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                self.hidden(forest, [forest.grow(range(length))])
+            return sum(storage.nbytes() for storage in storages.values())
+
+        return (kept(24) - kept(8)) / 16

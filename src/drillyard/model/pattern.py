@@ -1,0 +1,60 @@
+"""Action patterns as sets of allowed tokens, through llguidance. A set is a bit mask with one bit to a token."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import llguidance.hf
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from torch import Tensor
+
+from drillyard.errors import InputError
+from drillyard.model.chat import Chat
+
+
+class Patterns:
+    """Says which tokens may follow a partial reply. Episodes repeat each other, so the answers are remembered."""
+
+    def __init__(self, chat: Chat, vocabulary: int) -> None:
+        self._chat, self._vocabulary = chat, vocabulary
+        self._matcher = lru_cache(64)(self._compile)
+        self.allowed = lru_cache(4096)(self._allowed)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        return llguidance.hf.from_tokenizer(self._chat.tokenizer, self._vocabulary, self._chat.terminator)
+
+    def _compile(self, pattern: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, LLMatcher.grammar_from_regex(pattern), log_level=0)
+
+    def _allowed(self, pattern: str, reply: tuple[int, ...]) -> tuple[bytes, int | None]:
+        """The allowed set, and its member where it has only one."""
+        matcher = self._matcher(pattern)
+        matcher.reset()
+        matcher.consume_tokens(list(reply))
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            reason = next((line for line in matcher.get_error().splitlines() if line.startswith("error")), None)
+            raise InputError(
+                f"The action pattern {pattern!r} cannot guide sampling ({reason or matcher.get_error().splitlines()[0]}). "
+                "Write it without look-around or back-references."
+            )
+        bits = int.from_bytes(mask, "little")
+        return mask, bits.bit_length() - 1 if bits.bit_count() == 1 else None
+
+
+def pack(members: Tensor) -> bytes:
+    """The set of the true entries of a boolean row [vocabulary]."""
+    return np.packbits(members.numpy(), bitorder="little").tobytes()
+
+
+def restrict(logits: Tensor, sets: Sequence[bytes | None]) -> Tensor:
+    """Logits [rows, vocabulary] with minus infinity outside each row's set."""
+    if not any(sets):
+        return logits
+    members = np.ones(logits.shape, np.uint8)
+    for row, bits in enumerate(sets):
+        if bits:
+            members[row] = np.unpackbits(np.frombuffer(bits, np.uint8), count=logits.shape[1], bitorder="little")
+    return torch.where(torch.from_numpy(members.view(np.bool_)), logits, -torch.inf)

@@ -1,0 +1,87 @@
+"""Log-probabilities of target tokens on the forest, and the gradient of a loss on them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from drillyard.model.forest import Forest, split
+from drillyard.model.network import Network
+from drillyard.model.pattern import restrict
+from drillyard.records import Draw
+
+CELLS = 2**22  # logits held at a time, whatever the batch
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Token ids, of which those at `positions` are targets. Imitation and reward steps both train on these."""
+
+    ids: tuple[int, ...]
+    positions: tuple[int, ...]
+    draws: tuple[Draw, ...]  # one for each target
+    advantage: float = 0.0
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Some of a batch's targets. Every tensor is [targets]."""
+
+    index: Tensor  # which ones, counting through all the samples in order
+    logprob: Tensor  # within the support that the token was drawn from
+    allowed: Tensor  # the log of the probability that the unconstrained model keeps to the action pattern
+
+
+Objective = Callable[[Scores], Tensor]  # a loss for each target
+_Place = tuple[int, bytes | None, bytes | None]  # a node, with its allowed set and its support
+
+
+def score(network: Network, samples: Sequence[Sample], temperature: float, loss: Objective | None = None) -> Tensor:
+    """The log-probability of every target. With `loss`, the gradient of its sum is added to the trainable weights."""
+    offsets = [0, *accumulate(len(sample.positions) for sample in samples)]
+    logprobs = torch.empty(offsets[-1])
+    inputs = [sample.ids[: sample.positions[-1]] for sample in samples]
+    with torch.set_grad_enabled(loss is not None):
+        for part in split(inputs, network.forest_budget, share=network.shares):
+            forest = Forest()
+            branches = [forest.grow(inputs[index]) for index in part]
+            # Samples share the logits at a place, but each keeps its own loss there: clipped losses do not add up.
+            places: dict[_Place, list[tuple[int, int]]] = {}
+            for index, branch in zip(part, branches, strict=True):
+                for offset, draw in enumerate(samples[index].draws):
+                    node = int(branch.path[samples[index].positions[offset] - 1])
+                    places.setdefault((node, draw.allowed, draw.support), []).append((offsets[index] + offset, draw.token))
+            hidden = network.hidden(forest, [branch for branch in branches if len(branch)])
+            hidden = hidden[[node for node, _, _ in places]]
+
+            # Each chunk of logits is differentiated down to the hidden states and freed before the next is made.
+            ordered, size, gradients = list(places.items()), max(CELLS // network.vocabulary, 1), []
+            for start in range(0, len(ordered), size):
+                states = hidden[start : start + size].detach().requires_grad_(loss is not None)
+                scores = _scores(network.logits(states), ordered[start : start + size], temperature)
+                logprobs[scores.index] = scores.logprob.detach()
+                if loss:
+                    loss(scores).sum().backward()
+                    assert states.grad is not None
+                    gradients.append(states.grad)
+            if gradients:
+                hidden.backward(torch.cat(gradients))
+    return logprobs
+
+
+def _scores(logits: Tensor, places: Sequence[tuple[_Place, list[tuple[int, int]]]], temperature: float) -> Scores:
+    targets = [(row, index, token) for row, (_, members) in enumerate(places) for index, token in members]
+    rows, index, tokens = torch.tensor(targets).unbind(1)
+    allowed, support = [place[1] for place, _ in places], [place[2] for place, _ in places]
+
+    def within(sets: Sequence[bytes | None]) -> Tensor:
+        return restrict(logits, sets).log_softmax(1)[rows, tokens]
+
+    if temperature != 1:
+        logits = logits / temperature
+    logprob = within(support)
+    if not any(allowed):
+        return Scores(index, logprob, torch.zeros_like(logprob))
+    return Scores(index, logprob, within([None]) - (logprob if allowed == support else within(allowed)))

@@ -1,0 +1,134 @@
+"""The records that pass between the layers."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, Self
+
+Split = Literal["train", "validation", "test"]
+Outcome = Literal["solved", "failed", "out_of_turns", "unavailable"]
+Message = dict[str, Any]
+Observation = str | list[Message]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Decides an episode whole."""
+
+    seed: int
+    split: Split = "train"
+    level: int = 1
+    id: str | None = None
+    row: Mapping[str, Any] | None = None
+
+    @cached_property
+    def rng(self) -> random.Random:
+        """The task's random stream. Splits and levels draw differently from one seed."""
+        return random.Random(f"{self.split}/{self.level}/{self.id}/{self.seed}")
+
+
+@dataclass(frozen=True)
+class Step:
+    """An environment's answer to one action. `reward` is a number, or named columns that are summed."""
+
+    observation: Observation
+    reward: float | Mapping[str, float] = 0.0
+    done: bool = False
+    solved: bool = False
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Action(str):
+    """What the agent said. `truncated` is true where the length limit cut it."""
+
+    truncated: bool
+
+    def __new__(cls, text: str, truncated: bool = False) -> Self:
+        action = super().__new__(cls, text)
+        action.truncated = truncated
+        return action
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A conversation as a local model reads it."""
+
+    text: str
+    ids: tuple[int, ...]
+    dropped: int = 0  # old turns left out to fit the context
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One token of a reply, with the distribution that it came from. Token sets are bit masks; None is every token."""
+
+    token: int
+    logprob: float = 0.0
+    allowed: bytes | None = None  # what the action pattern permits
+    support: bytes | None = None  # what was left to draw from, after the pattern and top-p
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A policy's answer. A local model adds the exact tokens that it read and wrote."""
+
+    text: str
+    truncated: bool = False
+    prompt: Prompt | None = None
+    draws: tuple[Draw, ...] = ()
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One reply and what came of it. A malformed reply broke the action pattern and never reached the environment."""
+
+    reply: Reply
+    observation: Observation
+    rewards: Mapping[str, float]
+    malformed: bool = False
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a task. `outcome` is None while it is being played."""
+
+    task: Task
+    system: str = ""
+    opening: Observation = ""
+    kind: str | None = None
+    task_id: str | None = None
+    turns: tuple[Turn, ...] = ()
+    outcome: Outcome | None = None
+    fault: str | None = None  # why it was set aside
+
+    @property
+    def solved(self) -> bool:
+        return self.outcome == "solved"
+
+    @property
+    def rewards(self) -> dict[str, float]:
+        """Each reward column, summed over the turns."""
+        names = dict.fromkeys(name for turn in self.turns for name in turn.rewards)
+        return {name: math.fsum(turn.rewards.get(name, 0.0) for turn in self.turns) for name in names}
+
+    @property
+    def reward(self) -> float:
+        return math.fsum(self.rewards.values())
+
+    def messages(self, skip: int = 0) -> list[Message]:
+        """The conversation so far, without its `skip` oldest turns. The system prompt and the task always stay."""
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        messages += as_messages(self.opening)
+        for turn in self.turns[skip:]:
+            messages += [{"role": "assistant", "content": turn.reply.text}, *as_messages(turn.observation)]
+        return messages
+
+
+Group = Sequence[Episode]  # the episodes of one task
+
+
+def as_messages(observation: Observation) -> list[Message]:
+    return [{"role": "user", "content": observation}] if isinstance(observation, str) else observation

@@ -1,0 +1,1 @@
+"""The verbs. Each reads from top to bottom."""
