@@ -1,0 +1,45 @@
+"""Train a small language model to act, on the machine you have, and see proof that it learned."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from drillyard.envs.base import Env
+from drillyard.errors import DrillyardError, InputError, Unavailable
+from drillyard.records import Action, Episode, Step, Task
+
+if TYPE_CHECKING:
+    from drillyard.envs.loading import make
+    from drillyard.workflows.evaluate import evaluate
+    from drillyard.workflows.play import play
+    from drillyard.workflows.train import resume, train
+
+__all__ = [
+    "Action",
+    "DrillyardError",
+    "Env",
+    "Episode",
+    "InputError",
+    "Step",
+    "Task",
+    "Unavailable",
+    "evaluate",
+    "make",
+    "play",
+    "resume",
+    "train",
+]
+
+# The verbs load on first use, so that an environment's file imports nothing heavy.
+_VERBS = {
+    "make": "envs.loading",
+    "evaluate": "workflows.evaluate",
+    "play": "workflows.play",
+    "resume": "workflows.train",
+    "train": "workflows.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _VERBS:
+        raise AttributeError(f"module 'drillyard' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"drillyard.{_VERBS[name]}"), name)

@@ -1,7 +1,10 @@
 """Faults with a message that is meant for the user."""
 
 import difflib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class DrillyardError(Exception):
@@ -28,3 +31,23 @@ def summary(error: BaseException) -> str:
     """The first line of an error, with its type."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+@contextmanager
+def blame(what: str) -> Iterator[None]:
+    """Around the user's own code: a bug there stops the run with a short error that says where it is."""
+    try:
+        yield
+    except DrillyardError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_foreign(frame.filename)]
+        where = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
+        raise InputError(f"{what} raised {summary(error)}{where}") from error
+
+
+def _is_foreign(file: str) -> bool:
+    """Neither this package nor the standard library."""
+    path, library = Path(file), Path(traceback.__file__).parent
+    standard = file.startswith("<frozen") or (path.is_relative_to(library) and "site-packages" not in path.parts)
+    return not (standard or path.is_relative_to(Path(__file__).parent))

@@ -38,6 +38,7 @@ class Options(ModelOptions):
 
 
 class PlayOptions(Options):
+    policy: str | None = _option(None, "expert, random, a run folder, or a Hugging Face model name or folder")
     task: str | None = _option(None, "the id of a named task")
     temperature: float = _option(0.0, "sampling temperature; 0 is greedy", ge=0)
     pattern: bool = _option(True, "keep sampling to the action pattern")

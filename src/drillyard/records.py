@@ -23,10 +23,15 @@ class Task:
     id: str | None = None
     row: Mapping[str, Any] | None = None
 
+    @property
+    def key(self) -> str:
+        """Equal for equal tasks."""
+        return f"{self.split}/{self.level}/{self.id}/{self.seed}"
+
     @cached_property
     def rng(self) -> random.Random:
         """The task's random stream. Splits and levels draw differently from one seed."""
-        return random.Random(f"{self.split}/{self.level}/{self.id}/{self.seed}")
+        return random.Random(self.key)
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,7 @@ class Turn:
     reply: Reply
     observation: Observation
     rewards: Mapping[str, float]
+    pattern: str | None = None  # the action pattern of this turn
     malformed: bool = False
     info: Mapping[str, Any] = field(default_factory=dict)
 
@@ -107,6 +113,12 @@ class Episode:
     @property
     def solved(self) -> bool:
         return self.outcome == "solved"
+
+    @property
+    def dropped(self) -> int:
+        """How many old turns the last prompt left out."""
+        prompt = self.turns[-1].reply.prompt if self.turns else None
+        return prompt.dropped if prompt else 0
 
     @property
     def rewards(self) -> dict[str, float]:

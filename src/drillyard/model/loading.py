@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.model.chat import Chat
-from drillyard.model.kernels import best_precision
+from drillyard.model.kernels import best_precision, keep_freed_memory
 from drillyard.model.network import Network
 from drillyard.options import ModelOptions
 
@@ -27,6 +27,7 @@ def load_network(source: str, options: ModelOptions, lora_rank: int | None = Non
 
     `lora_rank` says what trains: nothing if None, every weight if 0, else the source's own adapter or a new one.
     """
+    keep_freed_memory()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     adapter = Path(source) / "adapter_config.json"
@@ -34,7 +35,9 @@ def load_network(source: str, options: ModelOptions, lora_rank: int | None = Non
     precision = best_precision() if options.precision == "auto" else options.precision
     trust = options.trust_remote_code
     try:
-        model: Any = AutoModelForCausalLM.from_pretrained(base, dtype=getattr(torch, precision), trust_remote_code=trust)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            base, dtype=getattr(torch, precision), trust_remote_code=trust
+        )
         own_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
         tokenizer = AutoTokenizer.from_pretrained(source if own_tokenizer else base, trust_remote_code=trust)
         if adapter.is_file():
@@ -82,7 +85,9 @@ def _explain(name: str, error: BaseException) -> Exception:
         if isinstance(cause, GatedRepoError):
             return InputError(f"The model '{name}' is gated. Accept its terms on the Hub and run `hf auth login`.")
         if isinstance(cause, RepositoryNotFoundError | HFValidationError):
-            return InputError(f"Unknown model '{name}': it is neither a folder nor a model that you can see on the Hub.")
+            return InputError(
+                f"Unknown model '{name}': it is neither a folder nor a model that you can see on the Hub."
+            )
         if isinstance(cause, LocalEntryNotFoundError):
             return DrillyardError(
                 f"The model '{name}' is not cached, and the Hugging Face Hub cannot be reached. "

@@ -64,6 +64,14 @@ class Network:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
+    def describe(self) -> str:
+        """What trains, in words."""
+        count = sum(parameter.numel() for parameter in self.trainable.values())
+        layers = dict.fromkeys(
+            name.split(".lora_")[0].rpartition(".")[2] for name in self.trainable if ".lora_" in name
+        )
+        return f"{count:,} weights " + (f"of LoRA on {', '.join(layers)}" if layers else "of the whole model")
+
     def weights(self) -> dict[str, Tensor]:
         """The live trainable tensors."""
         return {name: parameter.detach() for name, parameter in self.trainable.items()}

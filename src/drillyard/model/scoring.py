@@ -52,7 +52,9 @@ def score(network: Network, samples: Sequence[Sample], temperature: float, loss:
             for index, branch in zip(part, branches, strict=True):
                 for offset, draw in enumerate(samples[index].draws):
                     node = int(branch.path[samples[index].positions[offset] - 1])
-                    places.setdefault((node, draw.allowed, draw.support), []).append((offsets[index] + offset, draw.token))
+                    places.setdefault((node, draw.allowed, draw.support), []).append(
+                        (offsets[index] + offset, draw.token)
+                    )
             hidden = network.hidden(forest, [branch for branch in branches if len(branch)])
             hidden = hidden[[node for node, _, _ in places]]
 

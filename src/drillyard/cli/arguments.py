@@ -1,0 +1,88 @@
+"""The command line's grammar, made from the option classes."""
+
+import argparse
+import tomllib
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from drillyard.errors import InputError, unknown
+from drillyard.options import EvalOptions, Options, PlayOptions, TrainOptions
+
+ENV_HELP = "devops, file.py:Class or package.module:Class"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse(argv: list[str] | None) -> dict[str, Any]:
+    """`command`, and those of its arguments that were given."""
+    parser = _Parser(
+        prog="drillyard", description="Train a small language model to act, and see proof that it learned."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, kind: type[Options] | None = None) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=text, description=text, usage=f"%(prog)s {'ENV' if kind else 'RUN'} [options]"
+        )
+        sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        sub.add_argument(
+            "-e",
+            dest="env_options",
+            action="append",
+            type=_keyword,
+            metavar="KEY=VALUE",
+            help="a keyword for the environment's constructor: a TOML value, else text",
+        )
+        if kind:
+            sub.add_argument("env", nargs="?", default=None, metavar="ENV", help=ENV_HELP)
+            sub.add_argument("--config", metavar="FILE", help="a TOML file of options; a flag beats it")
+            _add_options(sub, kind)
+        return sub
+
+    command("train", "train a model on an environment, and test it before and after", TrainOptions)
+    resume = command("resume", "continue a run from its last checkpoint")
+    resume.add_argument("run", metavar="RUN", help="the run folder")
+    resume.add_argument("--steps", metavar="N", help="reward steps in all, counting those already taken")
+    resume.add_argument("--store", metavar="URL", help="the episode store again, where its URL holds a password")
+    command("eval", "measure a policy on held-out tasks", EvalOptions)
+    command("play", "show one episode; with no policy, you play", PlayOptions)
+
+    arguments, extra = parser.parse_known_args(argv)
+    if extra:
+        flags = commands.choices[arguments.command]._option_string_actions
+        if extra[0].startswith("-"):
+            raise unknown("option", extra[0].partition("=")[0], flags)
+        parser.error(f"unexpected argument '{extra[0]}'")
+    values = vars(arguments)
+    return values | ({"env_options": dict(values["env_options"])} if "env_options" in values else {})
+
+
+def _add_options(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
+    """Values stay text here: the option class converts and checks them. A command's own options come first."""
+    names = [name for base in kind.__mro__ for name in vars(base).get("__annotations__", ())]
+    for name in [name for name in dict.fromkeys(names) if name in kind.model_fields and name != "env_options"]:
+        field, flag = kind.model_fields[name], f"--{name.replace('_', '-')}"
+        if field.annotation is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
+            continue
+        members = get_args(field.annotation) or (field.annotation,)
+        literal = get_origin(field.annotation) is Literal
+        shape = "|".join(members) if literal else {int: "N", float: "X"}.get(members[0], name.upper())
+        default = "" if field.default is None else f" (default: {field.default})"
+        parser.add_argument(flag, metavar=shape, help=f"{field.description}{default}")
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not '{text}'")
+    try:
+        (parsed,) = tomllib.loads(f"value = [{value}]")["value"]  # the brackets keep a `#` from starting a comment
+    except (ValueError, RecursionError):
+        return key, value
+    return key, value if value.rstrip().endswith(",") else parsed

@@ -1,0 +1,58 @@
+"""The `drillyard` command: runs a verb, prints its result, and turns faults into a line and an exit status."""
+
+import json
+import logging
+import os
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import drillyard
+from drillyard.cli.arguments import parse
+from drillyard.errors import DrillyardError, InputError
+from drillyard.report import words
+from drillyard.report.transcript import printable
+
+
+def main(argv: list[str] | None = None) -> int:
+    warnings = logging.StreamHandler()
+    warnings.setLevel(logging.WARNING)
+    logging.getLogger("drillyard").addHandler(warnings)
+    try:
+        arguments = parse(argv)
+        as_json = arguments.pop("json", False)
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # for package.module:Class, as `python -m` would find it
+        with redirect_stdout(sys.stderr):  # an environment's own prints
+            result, lines = _run(arguments.pop("command"), arguments)
+        for line in [json.dumps(result)] if as_json else map(printable, lines):
+            print(line)
+    except InputError as error:
+        return _fail(error, 2)
+    except (DrillyardError, OSError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt as interrupt:
+        print(f"\n{str(interrupt) or 'Stopped.'}", file=sys.stderr)
+        return 1
+    finally:
+        logging.getLogger("drillyard").removeHandler(warnings)
+    return 0
+
+
+def _run(command: str, arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The result as JSON, and as lines of text."""
+    if command == "play":
+        episode = drillyard.play(**arguments)
+        ending = {"outcome": episode.outcome, "solved": episode.solved, "reward": episode.reward}
+        return ending | {"rewards": episode.rewards, "messages": episode.messages()}, []
+    if command == "eval":
+        figures = drillyard.evaluate(**arguments)
+        kinds = [f"  {kind:<22} {words.evaluation(part)}" for kind, part in figures["kinds"].items()]
+        return figures, [words.evaluation(figures).lstrip(), *kinds]
+    report = drillyard.train(**arguments) if command == "train" else drillyard.resume(**arguments)
+    return report, [*words.summary(report), f"The run is in {report['run']}."]
+
+
+def _fail(error: Exception, status: int) -> int:
+    print(f"drillyard: {printable(str(error))}", file=sys.stderr)
+    return status

@@ -1,0 +1,39 @@
+"""The contract between an environment and the rest of the program."""
+
+from collections.abc import Awaitable, Mapping
+from typing import Any, ClassVar
+
+from drillyard.records import Observation, Step, Task
+
+
+class Env:
+    """A task of several turns. Write `reset` and `step`; the rest is optional, and any method may be async.
+
+    Each episode gets its own instance. `reset` and `step` may set the attributes as they go.
+    """
+
+    system: str = ""
+    max_turns: int = 10
+    action_pattern: str | None = None  # a regular expression that every action given to `step` matches whole
+    malformed_reward: float = 0.0  # for a turn whose action breaks the pattern
+    kind: str | None = None  # groups the results
+    task_id: str | None = None  # episodes with the same id count as one task in intervals
+    levels: int = 1
+    deterministic: bool = False  # the same task and actions always give the same steps
+    knows_success: bool = True  # false where `Step.solved` means nothing
+    defaults: ClassVar[Mapping[str, Any]] = {}  # training options that suit this environment
+
+    def reset(self, task: Task) -> Observation | Awaitable[Observation]:
+        """Start the episode that `task` decides, and return the first observation."""
+        raise NotImplementedError("an environment needs a `reset` method")
+
+    def step(self, action: str) -> Step | Awaitable[Step]:
+        raise NotImplementedError("an environment needs a `step` method")
+
+    def expert(self) -> str | Awaitable[str]:
+        """A scripted player's next action, from what a player can see."""
+        raise NotImplementedError("this environment has no `expert` method")
+
+    def close(self) -> Awaitable[None] | None:
+        """Free what the episode held."""
+        return None

@@ -1,0 +1,97 @@
+"""From an environment's name to its class."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from drillyard.envs.base import Env
+from drillyard.errors import InputError, blame, unknown
+
+BUILT_IN = {"devops": "drillyard.envs.devops.env:Devops"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make instances of an environment. `name` finds the class again in another process."""
+
+    name: str
+    cls: type[Env]
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        signature = inspect.signature(self.cls)
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+            for key in self.options.keys() - signature.parameters.keys():
+                raise unknown(f"{self.cls.__name__} option", key, signature.parameters)
+        try:
+            signature.bind(**self.options)
+        except TypeError as error:
+            raise InputError(f"{self.cls.__name__} cannot be made: {error}. Pass it as -e KEY=VALUE.") from None
+
+    @property
+    def has_expert(self) -> bool:
+        return self.cls.expert is not Env.expert
+
+    def make(self) -> Env:
+        return self.cls(**self.options)
+
+
+def make(name: str | type[Env], /, **options: Any) -> Env:
+    """An instance of the environment `name`, with `options` for its constructor."""
+    return Recipe(*find(name), options).make()
+
+
+def find(env: str | type[Env]) -> tuple[str, type[Env]]:
+    """The full name and the class of `devops`, `file.py:Class`, `package.module:Class` or a class."""
+    if not isinstance(env, str):
+        cls = _checked(env, repr(env))
+        return f"{cls.__module__}:{cls.__qualname__}", cls
+    source, colon, attribute = BUILT_IN.get(env, env).rpartition(":")
+    if env.endswith(".py"):
+        raise InputError(f"Name the class too, as in {env}:MyEnv.")
+    if not (colon and source):
+        raise InputError(f"{unknown('environment', env, BUILT_IN)} Your own is file.py:Class or package.module:Class.")
+    if source.endswith(".py"):
+        path = Path(source).expanduser().resolve()
+        if not path.is_file():
+            raise InputError(f"The environment's file {source} does not exist.")
+        env = f"{path}:{attribute}"
+    with blame(f"Importing {source}"):
+        module = _import_file(path) if source.endswith(".py") else importlib.import_module(source)
+    if not hasattr(module, attribute):
+        classes = [name for name, value in vars(module).items() if _is_env(value)]
+        raise unknown(f"class of {source}", attribute, classes)
+    return env, _checked(getattr(module, attribute), env)
+
+
+def _is_env(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Env) and value is not Env
+
+
+def _checked(value: Any, name: str) -> type[Env]:
+    if not _is_env(value):
+        raise InputError(f"{name} is not an environment class. Give a subclass of drillyard.Env.")
+    cls: type[Env] = value
+    for method in ("reset", "step"):
+        if getattr(cls, method) is getattr(Env, method):
+            raise InputError(f"{cls.__name__} needs a `{method}` method.")
+    return cls
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import under a name of its own, so that a file called `random.py` or `code.py` replaces no module."""
+    name = f"drillyard_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the file's own neighbours
+    spec.loader.exec_module(module)
+    return module

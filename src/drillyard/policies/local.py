@@ -1,0 +1,24 @@
+"""A model whose weights are on this machine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from drillyard.model.sampler import Request, Sampler, Sampling
+from drillyard.policies.base import View
+from drillyard.records import Reply
+
+
+@dataclass(frozen=True)
+class LocalPolicy:
+    sampler: Sampler
+    sampling: Sampling
+    pattern: bool = True  # keep sampling to the action pattern
+
+    def __call__(self, views: Sequence[View]) -> list[Reply]:
+        chat = self.sampler.network.chat
+        prompts = [chat.prompt(view.episode, self.sampling.max_new_tokens) for view in views]
+        requests = [
+            Request(prompt.ids, view.pattern if self.pattern else None, view.rng)
+            for prompt, view in zip(prompts, views, strict=True)
+        ]
+        return list(map(chat.reply, prompts, self.sampler.sample(requests, self.sampling)))

@@ -1,0 +1,53 @@
+"""A report's figures in words, for the terminal and the page alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+PHASES = {"before": "before", "warm": "after warm start", "after": "after", "without_pattern": "after, no pattern"}
+
+
+def evaluation(figures: Mapping[str, Any]) -> str:
+    parts = [f"reward {figures['reward']:.2f}"] if figures["reward"] is not None else []
+    if figures["success"] is not None:
+        low, high = figures["interval"]
+        parts.insert(0, f"{figures['success']:4.0%} solved [{low:.0%}, {high:.0%}] of {figures['tasks']} tasks")
+        if len(figures.get("levels", ())) > 1:
+            parts.append(levels({level: part["success"] for level, part in figures["levels"].items()}))
+    if aside := figures.get("outcomes", {}).get("unavailable"):
+        parts.append(f"{aside} set aside")
+    return ", ".join(parts)
+
+
+def levels(success: Mapping[str, float]) -> str:
+    return " ".join(f"L{level} {share:.0%}" for level, share in success.items())
+
+
+def verdict(report: Mapping[str, Any]) -> str:
+    if not (gain := report["gain"]):
+        return "There is no verdict, because evaluation was off."
+    interval = gain["interval"] or gain["reward_interval"]
+    if interval and interval[0] > 0:
+        finding = "It learned"
+    else:
+        finding = "It got worse" if interval and interval[1] < 0 else "No clear change"
+    text = f"{finding}: {_change(gain)} on held-out tasks."
+    if gain["success"] is None:
+        text += " The environment does not know success, so this rests on reward alone."
+    if own := report.get("gain_after_warm"):
+        text += f" The reward steps' own part is {_change(own)}."
+    return text
+
+
+def summary(report: Mapping[str, Any]) -> list[str]:
+    rows = [f"{label:<18} {evaluation(report[phase])}" for phase, label in PHASES.items() if report.get(phase)]
+    return [*rows, verdict(report), *(f"Alert: {alert['message']}" for alert in report["alerts"])]
+
+
+def _change(gain: Mapping[str, Any]) -> str:
+    if gain["success"] is not None:
+        low, high = gain["interval"]
+        return f"{100 * gain['success']:+.0f} points of success [{100 * low:+.0f}, {100 * high:+.0f}]"
+    if gain["reward_interval"] is None:
+        return "too few rewards to compare"
+    low, high = gain["reward_interval"]
+    return f"{gain['reward']:+.3g} reward [{low:+.3g}, {high:+.3g}]"

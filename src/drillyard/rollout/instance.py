@@ -1,0 +1,166 @@
+"""One instance of an environment, on a thread of its own, held to the contract.
+
+A thread lets instances wait side by side and lets the run give up on one that hangs. One thread for the instance's
+whole life suits objects that belong to the thread that made them, such as a SQLite connection.
+"""
+
+import asyncio
+import inspect
+import math
+import re
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import cache
+from queue import SimpleQueue
+from typing import Any, SupportsFloat, TypeVar
+
+from drillyard.envs.base import Env
+from drillyard.envs.loading import Recipe
+from drillyard.errors import InputError, blame
+from drillyard.records import Action, Observation, Step, Task
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The attributes of an environment, as they stood after its latest call."""
+
+    system: str
+    max_turns: int
+    action_pattern: str | None
+    malformed_reward: float
+    kind: str | None
+    task_id: str | None
+    levels: int
+    deterministic: bool
+    knows_success: bool
+
+
+class Instance:
+    """`submit` and `wait` are for the caller's thread. The other methods run inside a submitted job."""
+
+    def __init__(self, recipe: Recipe, timeout: float) -> None:
+        self._recipe, self._timeout = recipe, timeout
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._env: Env | None = None
+        self._call = ("__init__", time.monotonic())  # the latest, and when it began
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._call = (self._call[0], time.monotonic())
+        self._jobs.put((job, future))
+        return future
+
+    def wait(self, future: Future[T]) -> T:
+        while True:
+            try:
+                return future.result(max(self._call[1] + self._timeout - time.monotonic(), 0))
+            except TimeoutError:
+                if time.monotonic() > self._call[1] + self._timeout:
+                    raise InputError(
+                        f"{self._name(self._call[0])} did not return within {self._timeout:g} seconds. "
+                        "Fix the hang, or raise --env-timeout."
+                    ) from None
+
+    def retire(self) -> Future[None]:
+        """Close the environment and end the thread."""
+        closed = self.submit(lambda: self._invoke("close") if self._env else None)
+        self._jobs.put(None)
+        return closed
+
+    def build(self) -> None:
+        with blame(self._name("__init__")):
+            self._env = self._recipe.make()
+
+    def reset(self, task: Task) -> Observation:
+        # A copy of the task has a fresh random stream.
+        return self._observation(self._invoke("reset", replace(task)), "reset")
+
+    def step(self, action: Action) -> tuple[Step, dict[str, float]]:
+        """The step, and its reward as columns."""
+        step = self._invoke("step", action)
+        if not isinstance(step, Step):
+            raise InputError(f"{self._name('step')} must return a Step, not {type(step).__name__}.")
+        if not isinstance(step.info, Mapping):
+            raise InputError(f"{self._name('step')} must give a dict as `info`, not {type(step.info).__name__}.")
+        columns = step.reward if isinstance(step.reward, Mapping) else {"reward": step.reward}
+        for name, value in columns.items():
+            if not (isinstance(value, SupportsFloat) and math.isfinite(value)):
+                raise InputError(f"{self._name('step')} gave {value!r} for '{name}'. A reward is a finite number.")
+        step = replace(step, observation=self._observation(step.observation, "step"), info=dict(step.info))
+        return step, {str(name): float(value) for name, value in columns.items()}
+
+    def expert(self) -> str:
+        action = self._invoke("expert")
+        if not isinstance(action, str):
+            raise InputError(f"{self._name('expert')} must return a string, not {type(action).__name__}.")
+        return action
+
+    def rules(self) -> Rules:
+        with blame(self._recipe.cls.__name__):
+            rules = Rules(**{name: getattr(self._env, name) for name in Rules.__dataclass_fields__})
+        for name in ("max_turns", "levels"):
+            if not (isinstance(value := getattr(rules, name), int) and value >= 1):
+                raise InputError(f"{self._name(name)} must be a whole number, 1 or more, not {value!r}.")
+        if not (isinstance(rules.system, str) and isinstance(rules.action_pattern, str | None)):
+            raise InputError(f"{self._name('system')} and action_pattern must be strings.")
+        try:
+            re.compile(rules.action_pattern or "")
+        except re.error as error:
+            raise InputError(f"{self._name('action_pattern')} is not a regular expression: {error}.") from None
+        kind, task_id = (None if value is None else str(value) for value in (rules.kind, rules.task_id))
+        return replace(rules, kind=kind, task_id=task_id)
+
+    def _serve(self) -> None:
+        for job, future in iter(self._jobs.get, None):
+            try:
+                future.set_result(job())
+            except BaseException as error:  # noqa: BLE001  # `wait` raises it in the caller's thread
+                future.set_exception(error)
+
+    def _invoke(self, method: str, *arguments: object) -> Any:
+        self._call = (method, time.monotonic())
+        with blame(self._name(method)):
+            result = getattr(self._env, method)(*arguments)
+            if inspect.isawaitable(result):
+                with _LOOP_LOCK:
+                    loop = _event_loop()
+                result = asyncio.run_coroutine_threadsafe(_awaited(result), loop).result()
+        return result
+
+    def _observation(self, value: Any, method: str) -> Observation:
+        if isinstance(value, str):
+            return value
+        if isinstance(value, list) and all(map(_is_message, value)):
+            return [dict(message) for message in value]  # the environment may go on changing its own
+        raise InputError(
+            f"{self._name(method)} gave {type(value).__name__} as its observation. "
+            "Give a string, or a list of messages that each have a role and text content."
+        )
+
+    def _name(self, member: str) -> str:
+        return f"{self._recipe.cls.__name__}.{member}"
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+
+
+async def _awaited(result: Awaitable[T]) -> T:
+    return await result
+
+
+_LOOP_LOCK = threading.Lock()
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for every async method, so that instances can share a client. It is never the caller's own loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

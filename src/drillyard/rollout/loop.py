@@ -1,0 +1,187 @@
+"""The one rollout loop: episodes advance turn by turn in lock step, with environments concurrent within a turn."""
+
+import random
+import re
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from drillyard.envs.loading import Recipe
+from drillyard.errors import InputError, Unavailable
+from drillyard.policies.base import Policy, View
+from drillyard.records import Action, Episode, Outcome, Reply, Task, Turn
+from drillyard.rollout.instance import Instance, Rules
+
+MALFORMED = "That reply is not in the required format."
+GRACE = 2.0  # seconds for environments to close when the loop ends in an error
+
+Watcher = Callable[[Episode], None]
+
+
+@dataclass(frozen=True)
+class Arena:
+    """An environment, with how many of its episodes run at once and how long one call may take."""
+
+    recipe: Recipe
+    parallel: int = 128
+    timeout: float = 60.0
+
+    def rules(self) -> Rules:
+        """The attributes of a new instance."""
+        instance = Instance(self.recipe, self.timeout)
+        try:
+            instance.wait(instance.submit(instance.build))
+            return instance.wait(instance.submit(instance.rules))
+        finally:
+            instance.retire()
+
+    def try_reset(self, task: Task) -> None:
+        """Raise whatever bug the start of an episode meets."""
+        table = _Table(Instance(self.recipe, self.timeout), [_Seat(Episode(task), random.Random())])
+        try:
+            with suppress(Unavailable):
+                table.instance.wait(table.instance.submit(table.open))
+        finally:
+            futures.wait([table.instance.retire()], GRACE)
+
+    def play(
+        self, tasks: Sequence[Task], policy: Policy, seed: str, watch: Watcher = lambda episode: None
+    ) -> list[Episode]:
+        """One episode for each task. `watch` sees each episode whenever it has advanced."""
+        share = self.rules().deterministic
+        episodes = []
+        for start in range(0, len(tasks), self.parallel):
+            wave = enumerate(tasks[start : start + self.parallel], start)
+            seats = [_Seat(Episode(task), random.Random(f"{seed}/{index}")) for index, task in wave]
+            _Wave(self, share, watch).play(seats, policy)
+            episodes += [seat.episode for seat in seats]
+        return episodes
+
+
+@dataclass
+class _Seat:
+    episode: Episode
+    rng: random.Random
+
+
+@dataclass
+class _Table:
+    """An instance and the episodes on it. There are several only where the environment is deterministic."""
+
+    instance: Instance
+    seats: list[_Seat]
+    rules: Rules = field(init=False)
+
+    def open(self) -> None:
+        self.instance.build()
+        opening = self.instance.reset(self.seats[0].episode.task)
+        self.rules = rules = self.instance.rules()
+        for seat in self.seats:
+            seat.episode = Episode(seat.episode.task, rules.system, opening, rules.kind, rules.task_id)
+
+    def replay(self) -> None:
+        """Bring a new instance to where these episodes parted from the others."""
+        episode = self.seats[0].episode
+        self.instance.build()
+        same = self.instance.reset(episode.task) == episode.opening
+        self.rules = self.instance.rules()
+        for turn in episode.turns:
+            again, _, _ = self._take(turn.reply)
+            same = same and (again.observation, again.rewards) == (turn.observation, turn.rewards)
+        if not same:
+            raise InputError(
+                "The environment is marked deterministic, but the same task and actions gave other steps. "
+                "Draw from task.rng alone, or set deterministic = False."
+            )
+
+    def advance(self, replies: Sequence[Reply], parted: bool) -> None:
+        """Take one turn. The replies all have the same text, though perhaps not the same tokens."""
+        if parted:
+            self.replay()
+        turn, done, solved = self._take(replies[0])
+        outcome: Outcome | None = None
+        if done or len(self.seats[0].episode.turns) + 1 >= self.rules.max_turns:
+            outcome = "solved" if solved else "failed" if done else "out_of_turns"
+        for seat, reply in zip(self.seats, replies, strict=True):
+            turns = (*seat.episode.turns, replace(turn, reply=reply))
+            seat.episode = replace(seat.episode, turns=turns, outcome=outcome)
+
+    def expert(self) -> str:
+        return self.instance.wait(self.instance.submit(self.instance.expert))
+
+    def _take(self, reply: Reply) -> tuple[Turn, bool, bool]:
+        """The turn, whether it ends the episode, and whether it solves the task."""
+        pattern, texts = self.rules.action_pattern, (reply.text, reply.text.strip())
+        text = next((text for text in texts if not pattern or re.fullmatch(pattern, text)), None)
+        if text is None:
+            rewards = {"malformed": self.rules.malformed_reward} if self.rules.malformed_reward else {}
+            return Turn(reply, MALFORMED, rewards, pattern, malformed=True), False, False
+        step, rewards = self.instance.step(Action(text, reply.truncated))
+        self.rules = self.instance.rules()
+        return Turn(reply, step.observation, rewards, pattern, info=step.info), bool(step.done), bool(step.solved)
+
+
+class _Wave:
+    """The episodes that are played at once."""
+
+    def __init__(self, arena: Arena, share: bool, watch: Watcher) -> None:
+        self._arena, self._share, self._watch = arena, share, watch
+        self._closing: dict[Instance, Future[None] | None] = {}
+
+    def play(self, seats: Sequence[_Seat], policy: Policy) -> None:
+        try:
+            alike: dict[object, list[_Seat]] = {}
+            for index, seat in enumerate(seats):
+                alike.setdefault(seat.episode.task.key if self._share else index, []).append(seat)
+            tables = [_Table(self._instance(), members) for members in alike.values()]
+            tables = self._run([(table, table.open) for table in tables])
+            while tables:
+                tables = self._turn(tables, policy)
+            for instance, closed in self._closing.items():
+                assert closed
+                instance.wait(closed)
+        finally:
+            futures.wait([closed or instance.retire() for instance, closed in self._closing.items()], GRACE)
+
+    def _turn(self, tables: Sequence[_Table], policy: Policy) -> list[_Table]:
+        views = [
+            View(seat.episode, table.rules.action_pattern or None, seat.rng, table.expert)
+            for table in tables
+            for seat in table.seats
+        ]
+        replies = iter(policy(views))
+        jobs: list[tuple[_Table, Callable[[], None]]] = []
+        for table in tables:
+            choices: dict[tuple[str, bool], list[tuple[_Seat, Reply]]] = {}
+            for seat, reply in zip(table.seats, replies, strict=False):
+                choices.setdefault((reply.text, reply.truncated), []).append((seat, reply))
+            for number, members in enumerate(choices.values()):
+                part = _Table(self._instance(), []) if number else table
+                part.seats = [seat for seat, _ in members]
+                jobs.append((part, partial(part.advance, [reply for _, reply in members], parted=number > 0)))
+        return self._run(jobs)
+
+    def _run(self, jobs: Sequence[tuple[_Table, Callable[[], None]]]) -> list[_Table]:
+        """Run a job on each table at once, and return the tables that play on."""
+        live = []
+        for table, future in [(table, table.instance.submit(job)) for table, job in jobs]:
+            try:
+                table.instance.wait(future)
+            except Unavailable as fault:
+                for seat in table.seats:
+                    seat.episode = replace(seat.episode, outcome="unavailable", fault=str(fault))
+            for seat in table.seats:
+                self._watch(seat.episode)
+            if table.seats[0].episode.outcome:
+                self._closing[table.instance] = table.instance.retire()
+            else:
+                live.append(table)
+        return live
+
+    def _instance(self) -> Instance:
+        instance = Instance(self._arena.recipe, self._arena.timeout)
+        self._closing[instance] = None
+        return instance

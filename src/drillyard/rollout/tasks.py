@@ -1,0 +1,41 @@
+"""Which tasks are played: fixed sets for evaluation, and a curriculum for training."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from drillyard.records import Episode, Split, Task
+
+
+def draw_tasks(count: int, split: Split, levels: Sequence[int], seed: object, id: str | None = None) -> list[Task]:
+    """Distinct tasks that go round the levels. No seed occurs in two splits, even for an environment that ignores them."""
+    numbers = random.Random(f"{split}/{seed}").sample(range(2**29), count)
+    offset = get_args(Split).index(split)
+    return [Task(3 * number + offset, split, levels[index % len(levels)], id) for index, number in enumerate(numbers)]
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    """The next level opens once the share `at` of the newest level's last `window` episodes is solved."""
+
+    levels: Sequence[int]
+    at: float
+    window: int
+    opened: int = 1
+    recent: Sequence[bool] = ()
+
+    def tasks(self, count: int, seed: str) -> list[Task]:
+        """About half of the tasks are of the newest level, and the rest of earlier ones."""
+        *earlier, newest = self.levels[: self.opened]
+        mix = [level for old in earlier for level in (newest, old)] or [newest]
+        turn = random.Random(seed).randrange(len(mix))
+        return draw_tasks(count, "train", mix[turn:] + mix[:turn], seed)
+
+    def after(self, episodes: Iterable[Episode]) -> "Curriculum":
+        newest = self.levels[self.opened - 1]
+        played = (episode for episode in episodes if episode.task.level == newest and episode.outcome != "unavailable")
+        recent = [*self.recent, *(episode.solved for episode in played)][-self.window :]
+        if len(recent) == self.window and sum(recent) / self.window >= self.at and self.opened < len(self.levels):
+            return replace(self, opened=self.opened + 1, recent=())
+        return replace(self, recent=recent)

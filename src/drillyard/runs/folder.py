@@ -1,0 +1,130 @@
+"""The run folder."""
+
+import json
+import logging
+import re
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from sqlalchemy import URL
+
+from drillyard.errors import InputError
+from drillyard.runs import config
+from drillyard.runs.files import write_text
+from drillyard.runs.store import Store
+
+FORMAT = 1
+log = logging.getLogger("drillyard")
+
+
+class Run:
+    """An existing run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            about = json.loads((path / "run.json").read_bytes())
+            format, self.id, self.verb = about["format"], about["id"], about["verb"]
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+            raise InputError(f"{path} is not a run folder: it has no readable run.json.") from None
+        if format > FORMAT:
+            raise InputError(f"{path} has format {format}, and this release reads up to {FORMAT}. Upgrade drillyard.")
+        self.checkpoints = path / "checkpoints"
+        self._metrics = path / "metrics.jsonl"
+
+    @classmethod
+    def create(cls, path: Path, verb: str, options: Mapping[str, Any]) -> Self:
+        require_free(path)
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            (path / "config.toml").touch(exist_ok=False)  # of two that start at once, one wins
+        except FileExistsError:
+            require_free(path)
+        write_text(path / "config.toml", config.dumps(options))
+        about = {"format": FORMAT, "verb": verb, "id": uuid.uuid4().hex, "release": version("drillyard")}
+        write_text(path / "run.json", json.dumps(about) + "\n")
+        return cls(path)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep other writers out, and keep the log, with the traceback of whatever ends the work."""
+        try:
+            lock = FileLock(self.path / ".lock", blocking=False).acquire()
+        except Timeout:
+            raise InputError(f"{self.path} is still running in another process. Stop that one first.") from None
+        handler = logging.FileHandler(self.path / "run.log", encoding="utf-8", errors="backslashreplace")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handler.handleError = lambda record: None  # type: ignore[method-assign]  # the run's own writes report a full disk
+        level = log.level
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        try:
+            with lock:
+                yield
+        except BaseException:
+            log.info("The run stopped.", exc_info=True)
+            raise
+        finally:
+            log.setLevel(level)
+            log.removeHandler(handler)
+            handler.close()
+
+    def config(self) -> dict[str, Any]:
+        return config.read(self.path / "config.toml")
+
+    def save_config(self, options: Mapping[str, Any]) -> None:
+        write_text(self.path / "config.toml", config.dumps(options))
+
+    def store(self, url: str | None = None) -> Store:
+        return Store(url or URL.create("sqlite", database=str(self.path.resolve() / "episodes.db")), self.id)
+
+    def append_metrics(self, line: Mapping[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
+        """Forget the steps after `step`, and a line that a kill has cut short. Returns the rest."""
+        lines = self._metrics.read_text("utf-8").split("\n")[:-1] if self._metrics.exists() else []
+        write_text(self._metrics, "".join(f"{line}\n" for line in lines[:step]))
+        return [json.loads(line) for line in lines[:step]]
+
+    def save_report(self, report: Mapping[str, Any]) -> None:
+        write_text(self.path / "report.json", json.dumps(report, indent=2) + "\n")
+
+
+def require_free(path: Path) -> None:
+    if (path / "run.json").exists():
+        raise InputError(
+            f"{path} already holds a run. Choose another --out, or continue with `drillyard resume {path}`."
+        )
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")
+    if not (parent := next(folder for folder in path.resolve().parents if folder.exists())).is_dir():
+        raise InputError(f"{path} cannot be made, because {parent} is a file. Choose another --out.")
+
+
+def fresh_path(env: str) -> Path:
+    """A new place under runs/, named for the environment and the time."""
+    name = f"{re.split(r'[:.]', env)[-1].lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
+    paths = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def model_source(name: str) -> str:
+    """What to load for a model's name or folder, or for a run folder. A folder's path is made absolute."""
+    path = Path(name).expanduser()
+    if name.partition(":")[0] in ("ollama", "openai"):
+        raise InputError(f"'{name}' is a served model, and those are not supported yet. Give a model's name or folder.")
+    if not (path / "run.json").exists():
+        return str(path.resolve()) if name and path.is_dir() else name
+    for folder in (Run(path).path / "adapter", path / "model"):
+        if folder.is_dir():
+            return str(folder.resolve())
+    raise InputError(f"The run {name} has no trained model yet. Finish it with `drillyard resume {name}`.")

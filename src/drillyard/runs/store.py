@@ -1,0 +1,129 @@
+"""The episode store: one row for each episode, in any database that SQLAlchemy reaches."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sql
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from drillyard.errors import DrillyardError, InputError, summary
+from drillyard.records import Episode, Prompt, Reply, Task, Turn
+
+EPISODES = sql.Table(
+    "episodes",
+    sql.MetaData(),
+    sql.Column("run", sql.String(32), primary_key=True),
+    sql.Column("step", sql.Integer, primary_key=True),
+    sql.Column("phase", sql.String(32), primary_key=True),
+    sql.Column("number", sql.Integer, primary_key=True),
+    sql.Column("seed", sql.BigInteger, nullable=False),
+    sql.Column("split", sql.String(16), nullable=False),
+    sql.Column("level", sql.Integer, nullable=False),
+    sql.Column("kind", sql.Text),
+    sql.Column("task_id", sql.Text),
+    sql.Column("outcome", sql.String(16), nullable=False),
+    sql.Column("reward", sql.Double),  # null where the episode was set aside
+    sql.Column("rewards", sql.JSON, nullable=False),
+    sql.Column("transcript", sql.JSON, nullable=False),
+)
+
+
+class Store:
+    """The episodes of one run. Several runs can share a database."""
+
+    def __init__(self, url: str | sql.URL, run: str) -> None:
+        self._run = run
+        try:
+            self._engine = sql.create_engine(url, poolclass=sql.NullPool)
+        except (ArgumentError, ImportError, ValueError) as error:
+            raise InputError(f"--store needs a SQLAlchemy URL whose driver is installed. {summary(error)}") from None
+        with self._transaction() as connection:
+            EPISODES.create(connection, checkfirst=True)
+
+    def add(self, phase: str, step: int, episodes: Sequence[Episode]) -> None:
+        """Store all of them, or none."""
+        place = {"run": self._run, "phase": phase, "step": step}
+        with self._transaction() as connection:
+            rows = [place | {"number": number} | _row(episode) for number, episode in enumerate(episodes)]
+            connection.execute(EPISODES.insert(), rows)
+
+    def get(self, phase: str, step: int) -> list[Episode]:
+        query = EPISODES.select().filter_by(run=self._run, phase=phase, step=step).order_by("number")
+        with self._transaction() as connection:
+            return [_episode(row) for row in connection.execute(query)]
+
+    def drop_after(self, step: int) -> None:
+        with self._transaction() as connection:
+            connection.execute(EPISODES.delete().filter_by(run=self._run).where(EPISODES.c.step > step))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sql.Connection]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except DBAPIError as error:
+            raise DrillyardError(f"The episode store failed. {summary(error.orig or error)}") from error
+
+
+def _row(episode: Episode) -> dict[str, Any]:
+    task = episode.task
+    turns = [
+        {
+            "action": turn.reply.text,
+            "observation": _plain(turn.observation),
+            "rewards": turn.rewards,
+            "truncated": turn.reply.truncated,
+            "pattern": turn.pattern,
+            "malformed": turn.malformed,
+            "dropped": turn.reply.prompt.dropped if turn.reply.prompt else 0,
+            "info": _plain(turn.info),
+        }
+        for turn in episode.turns
+    ]
+    return {
+        "seed": task.seed,
+        "split": task.split,
+        "level": task.level,
+        "kind": episode.kind,
+        "task_id": episode.task_id,
+        "outcome": episode.outcome,
+        "reward": None if episode.outcome == "unavailable" else episode.reward,
+        "rewards": episode.rewards,
+        "transcript": {
+            "id": task.id,
+            "system": episode.system,
+            "opening": _plain(episode.opening),
+            "turns": turns,
+            "fault": episode.fault,
+        },
+    }
+
+
+def _plain(value: object) -> Any:
+    """An environment's own data as strict JSON. What JSON cannot hold is kept as its text."""
+    if isinstance(value, str) or not value:
+        return value
+    try:
+        return json.loads(json.dumps(value, default=repr), parse_constant=str)
+    except (TypeError, ValueError):  # keys that are not text, or a cycle
+        return {"repr": repr(value)}
+
+
+def _episode(row: sql.Row[Any]) -> Episode:
+    """Token ids are not stored."""
+    text = row.transcript
+    turns = tuple(
+        Turn(
+            Reply(turn["action"], turn["truncated"], Prompt("", (), turn["dropped"]) if turn["dropped"] else None),
+            turn["observation"],
+            turn["rewards"],
+            turn["pattern"],
+            turn["malformed"],
+            turn["info"],
+        )
+        for turn in text["turns"]
+    )
+    task = Task(row.seed, row.split, row.level, text["id"])
+    return Episode(task, text["system"], text["opening"], row.kind, row.task_id, turns, row.outcome, text["fault"])

@@ -1,0 +1,23 @@
+"""`drillyard play`: one episode on screen."""
+
+from typing import Any
+
+from drillyard.errors import Unavailable
+from drillyard.options import PlayOptions
+from drillyard.policies.scripted import person
+from drillyard.records import Episode
+from drillyard.report.transcript import Narrator
+from drillyard.rollout.tasks import draw_tasks
+from drillyard.workflows.setup import EnvLike, PolicyLike, find_policy, prepare
+
+
+def play(env: EnvLike | None = None, policy: PolicyLike | None = None, **given: Any) -> Episode:
+    """Show one episode on standard error, and return it. With no policy, you play."""
+    setting, options = prepare(PlayOptions, env, given)
+    policy = policy or options.policy
+    player = person if policy is None else find_policy(policy, setting.arena.recipe, options)
+    tasks = draw_tasks(1, options.split, setting.levels, options.seed, options.task)
+    (episode,) = setting.arena.play(tasks, player, str(options.seed), Narrator(echo=policy is not None))
+    if episode.fault is not None:
+        raise Unavailable(f"The environment is unavailable: {episode.fault}")
+    return episode

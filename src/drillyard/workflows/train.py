@@ -1,0 +1,88 @@
+"""`drillyard train` and `resume`: check everything that can be checked quickly, then hand over to the trainer."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from drillyard.errors import InputError
+from drillyard.options import TrainOptions
+from drillyard.policies import scripted
+from drillyard.rollout.tasks import draw_tasks
+from drillyard.runs.folder import Run, fresh_path, model_source, require_free
+from drillyard.runs.store import Store
+from drillyard.verdict.evaluation import Figures
+from drillyard.workflows.setup import EnvLike, Setting, prepare
+
+WARM_START = 10  # steps, where the environment has an expert and no default of its own
+
+
+def train(env: EnvLike | None = None, **given: Any) -> Figures:
+    """Train a model on an environment, and return the run's report. The keywords are the flags of `train`."""
+    setting, options = prepare(TrainOptions, env, given)
+    recipe = setting.arena.recipe
+    out = Path(options.out).expanduser() if options.out else fresh_path(recipe.name)
+    require_free(out)
+    options = _settle(options, setting)
+    if options.store:
+        Store(options.store, "")
+    _rehearse(setting, options)
+
+    from drillyard.workflows.trainer import Trainer, fix_precision, load  # torch takes seconds to import
+
+    options = fix_precision(options)
+    network = load(options)
+    run = Run.create(out, "train", {"env": recipe.name} | dict(options))
+    with run.writing():
+        return Trainer(run, setting, options, network).train()
+
+
+def resume(
+    run: str | os.PathLike[str],
+    steps: int | None = None,
+    *,
+    env: EnvLike | None = None,
+    env_options: dict[str, Any] | None = None,
+    store: str | None = None,
+) -> Figures:
+    """Continue a run from its last checkpoint, to `steps` reward steps in all, and return its report.
+
+    The keywords give again what the run folder could not keep: a class with no file, a secret, an object.
+    """
+    folder = Run(Path(run).expanduser())
+    if folder.verb != "train":
+        raise InputError(f"{run} holds an evaluation, and only a training run can be resumed.")
+    with folder.writing():
+        given = {"config": folder.path / "config.toml", "steps": steps, "env_options": env_options, "store": store}
+        setting, options = prepare(TrainOptions, env, given)
+
+        from drillyard.workflows.trainer import Trainer, load
+
+        trainer = Trainer(folder, setting, options, load(options))
+        folder.save_config({"env": setting.arena.recipe.name} | dict(options))
+        return trainer.train()
+
+
+def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
+    """Replace what depends on the place or the environment, so that the saved config repeats the run."""
+    recipe, warm_start, steps = setting.arena.recipe, options.warm_start, options.steps
+    if warm_start is None:
+        warm_start = recipe.has_expert * (1 if options.smoke else WARM_START)
+    if warm_start and not recipe.has_expert:
+        raise InputError(f"A warm start imitates an expert, and {recipe.cls.__name__} has none. Pass --warm-start 0.")
+    if options.episodes:
+        steps = math.ceil(options.episodes / (options.tasks_per_step * options.group_size * options.accumulation))
+    if options.split == "train":
+        raise InputError("The verdict needs tasks that training never sees. Pass --split test or validation.")
+    if options.min_new_tokens > options.max_new_tokens:
+        raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
+    settled = {"model": model_source(options.model), "warm_start": warm_start, "steps": steps}
+    return options.model_copy(update=settled | {"episodes": None, "out": None})
+
+
+def _rehearse(setting: Setting, options: TrainOptions) -> None:
+    """Meet a broken environment before the model is loaded."""
+    if options.warm_start:
+        setting.arena.play(draw_tasks(len(setting.levels), "train", setting.levels, "rehearsal"), scripted.expert, "")
+    else:
+        setting.arena.try_reset(draw_tasks(1, "train", setting.levels, "rehearsal")[0])
