@@ -4,7 +4,8 @@ One mask over the whole forest would grow with its square. Instead, neighbouring
 attends to the union of its own paths.
 """
 
-from collections.abc import Sequence
+import mmap
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,9 @@ class Cache:
     def put(self, name: object, first: int, rows: Tensor) -> Tensor:
         """Store the rows of nodes `first` onward, and return those of all nodes."""
         if name not in self.slots:
-            self.slots[name] = rows.new_empty(self.capacity, *rows.shape[1:])
+            # Pages of its own: in the allocator's heap, the untouched ones would be handed out and touched later.
+            pages = mmap.mmap(-1, self.capacity * rows[0].nbytes, mmap.MAP_PRIVATE)
+            self.slots[name] = torch.frombuffer(pages, dtype=rows.dtype).view(self.capacity, *rows.shape[1:])
         self.slots[name][first : first + len(rows)] = rows
         return self.slots[name]
 
@@ -83,6 +86,53 @@ def _mask(block: Sequence[Branch], keys: Nodes, window: int | None) -> np.ndarra
     return mask
 
 
+def _blocks_of(plan: Plan, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Iterator[Any]:
+    """Each block's queries [key heads, sharing heads, queries, width], keys and values [key heads, keys, width], mask."""
+    keys, values = (rows.index_select(0, plan.keys).transpose(0, 1).split(plan.key_counts, 1) for rows in (key, value))
+    return zip(query.split(plan.query_counts, 2), keys, values, masks, strict=True)
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, plan: Plan, masks: Sequence[Tensor], scale: float) -> Tensor:
+    outputs = [
+        nn.functional.scaled_dot_product_attention(q, k[:, None], v[:, None], mask, scale=scale, enable_gqa=True)
+        for q, k, v, mask in _blocks_of(plan, query, key, value, masks)
+    ]
+    return torch.cat([output.permute(2, 0, 1, 3) for output in outputs])  # [nodes, key heads, sharing heads, width]
+
+
+class _Attention(torch.autograd.Function):
+    """On a CPU, plain products differentiate a small block three times as fast as PyTorch's fused kernel does.
+
+    The weights are computed again in the backward pass, so what is kept for a node does not grow with its depth.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.rest = rest
+        return _forward(query, key, value, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value), (plan, masks, scale) = ctx.saved_tensors, ctx.rest
+        incoming = gradients[0].permute(1, 2, 0, 3).split(plan.query_counts, 2)
+        to_queries, to_keys, to_values = [], [], []
+        for (q, k, v, mask), gradient in zip(_blocks_of(plan, query, key, value, masks), incoming, strict=True):
+            shape = q.shape
+            q, gradient = q.flatten(1, 2) * scale, gradient.flatten(1, 2)  # the heads that share keys, stacked
+            weights = (q @ k.mT).unflatten(1, shape[1:3]).add_(mask).flatten(1, 2).softmax(2)
+            to_scores = torch._softmax_backward_data(gradient @ v.mT, weights, 2, weights.dtype)
+            to_queries.append((to_scores @ k).view(shape))
+            to_keys.append(to_scores.mT @ q)
+            to_values.append(weights.mT @ gradient)
+
+        def gathered(parts: list[Tensor], like: Tensor) -> Tensor:
+            rows = torch.cat([part.transpose(0, 1) for part in parts]).float()
+            return rows.new_zeros(like.shape).index_add_(0, plan.keys, rows).to(like.dtype)
+
+        return torch.cat(to_queries, 2) * scale, gathered(to_keys, key), gathered(to_values, value), None, None, None
+
+
 def _attend(
     module: nn.Module,
     query: Tensor,  # [1, heads, nodes, width]
@@ -94,21 +144,18 @@ def _attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    def gather(name: str, states: Tensor) -> tuple[Tensor, ...]:
-        rows = states.squeeze(0).transpose(0, 1)
-        if plan.cache:
-            rows = plan.cache.put((module, name), plan.first, rows)
-        blocks: tuple[Tensor, ...] = rows.index_select(0, plan.keys).transpose(0, 1)[None].split(plan.key_counts, 2)
-        return blocks
-
+    query = query.squeeze(0).unflatten(0, (key.shape[1], -1))
+    key, value = (states.squeeze(0).transpose(0, 1) for states in (key, value))  # [nodes, key heads, width]
+    if plan.cache:
+        key, value = (
+            plan.cache.put((module, "key"), plan.first, key),
+            plan.cache.put((module, "value"), plan.first, value),
+        )
     # Some architectures leave the window to their mask and do not pass it on.
     window = options.get("sliding_window", getattr(getattr(module, "config", None), "sliding_window", None))
-    queries, masks = query.split(plan.query_counts, 2), plan.masks(window, query.dtype)
-    outputs = [
-        nn.functional.scaled_dot_product_attention(*block, scale=scaling, enable_gqa=True).transpose(1, 2)
-        for block in zip(queries, gather("key", key), gather("value", value), masks, strict=True)
-    ]
-    return torch.cat(outputs, 1), None  # [1, nodes, heads, width]
+    attend = _Attention.apply if torch.is_grad_enabled() else _forward
+    output = attend(query, key, value, plan, plan.masks(window, query.dtype), scaling or query.shape[-1] ** -0.5)
+    return output.flatten(1, 2)[None], None  # [1, nodes, heads, width]
 
 
 AttentionInterface.register(NAME, _attend)

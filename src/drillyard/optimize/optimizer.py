@@ -1,7 +1,7 @@
 """The one optimiser step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,11 @@ from drillyard.errors import DrillyardError
 
 
 class Optimizer:
-    """AdamW with clipping. The rate warms up and then stays, so that a run can be extended."""
+    """AdamW with clipping. `rate` gives the learning rate of each update, counted from 1."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], rate: float, max_norm: float, warmup: int) -> None:
-        self._parameters, self._rate, self._max_norm, self._warmup = parameters, rate, max_norm, warmup
-        self._inner = torch.optim.AdamW(parameters.values(), rate, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+    def __init__(self, parameters: Mapping[str, nn.Parameter], rate: Callable[[int], float], max_norm: float) -> None:
+        self._parameters, self._rate, self._max_norm = parameters, rate, max_norm
+        self._inner = torch.optim.AdamW(parameters.values(), betas=(0.9, 0.99), weight_decay=0.0, fused=True)
         self.updates = 0
 
     def step(self) -> float:
@@ -23,7 +23,7 @@ class Optimizer:
         if not math.isfinite(norm):
             raise DrillyardError("The gradient is not finite. Lower --learning-rate, or pass --precision float32.")
         self.updates += 1
-        self._inner.param_groups[0]["lr"] = self._rate * min(self.updates / self._warmup, 1)
+        self._inner.param_groups[0]["lr"] = self._rate(self.updates)
         self._inner.step()
         self._inner.zero_grad()
         return norm

@@ -1,5 +1,6 @@
 """Which tasks are played: fixed sets for evaluation, and a curriculum for training."""
 
+import itertools
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +8,17 @@ from typing import get_args
 
 from drillyard.records import Episode, Split, Task
 
+SPAN = 2**29  # seeds of a split
+
 
 def draw_tasks(count: int, split: Split, levels: Sequence[int], seed: object, id: str | None = None) -> list[Task]:
-    """Distinct tasks that go round the levels. No seed occurs in two splits, even for an environment that ignores them."""
-    numbers = random.Random(f"{split}/{seed}").sample(range(2**29), count)
-    offset = get_args(Split).index(split)
-    return [Task(3 * number + offset, split, levels[index % len(levels)], id) for index, number in enumerate(numbers)]
+    """Distinct tasks that go round the levels. No seed occurs in two splits.
+
+    The seeds of a level are consecutive, so an environment that picks by `seed % n` gets an even mix in every batch.
+    """
+    rng, low = random.Random(f"{split}/{seed}"), get_args(Split).index(split) * SPAN
+    seeds = {level: itertools.count(low + rng.randrange(SPAN - count)) for level in dict.fromkeys(levels)}
+    return [Task(next(seeds[level]), split, level, id) for level in itertools.islice(itertools.cycle(levels), count)]
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,12 @@ import shlex
 import socket
 import subprocess
 import tempfile
-from functools import cache
 from pathlib import Path
 
 from drillyard.errors import DrillyardError, Unavailable
 from drillyard.sandbox.shell import ADVICE, PYTHON, Limits, Shell
 
 
-@cache
 def require_confinement() -> None:
     try:
         with Shell(Limits()) as shell:

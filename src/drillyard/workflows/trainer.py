@@ -145,8 +145,14 @@ class Trainer:
 
     def _new_optimizer(self, imitating: bool) -> Optimizer:
         """Each phase has its own: the moments of imitation say nothing about the gradients of rewards."""
-        rate = self.options.warm_learning_rate if imitating else self.options.learning_rate
-        return Optimizer(self.network.trainable, rate, self.options.max_grad_norm, WARMUP)
+
+        def rate(update: int) -> float:
+            """Imitation cools down, so as not to end on its last batch's bias. Reward steps can always be extended."""
+            if imitating:
+                return self.options.warm_learning_rate * min(update / 2, 1, (self.warm + 1 - update) / WARMUP)
+            return self.options.learning_rate * min(update / WARMUP, 1)
+
+        return Optimizer(self.network.trainable, rate, self.options.max_grad_norm)
 
     def _record(self, phase: str, episodes: Sequence[Episode], learned: Figures, seconds: float) -> None:
         self.step += 1

@@ -3,25 +3,29 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
+from statistics import fmean
 from typing import Any, ClassVar
 
 from drillyard.envs.base import Env
 from drillyard.envs.devops.catalog import FAULTS
 from drillyard.envs.devops.fault import Chain, Fault
 from drillyard.envs.devops.names import Names
-from drillyard.envs.devops.workspace import Workspace, require_installer, wheel
+from drillyard.envs.devops.workspace import Workspace, open_workspace, wheel
 from drillyard.errors import InputError, Unavailable, unknown
 from drillyard.records import Step, Task
 
-PATH = r"[a-z0-9][a-z0-9_]{0,23}([./][a-z0-9_]{1,24}){0,2}"
+NAME = r"[a-z][a-z0-9_]{0,19}"
+FILE = rf"{NAME}(\.[a-z]{{1,7}})?"
 COMMANDS = (
-    r"pip install [a-z][a-z0-9]{0,19}(==[0-9]\.[0-9])?",
-    rf"chmod (\+x|\+w|777) {PATH}",
-    rf"(mkdir|touch|cat|ls) {PATH}",
-    rf"rm ({PATH}|-rf /)",
-    rf"cp {PATH} {PATH}",
+    rf"pip install {NAME}(==[0-9]\.[0-9])?",
+    rf"chmod (\+x|\+w|777) {FILE}",
+    rf"(mkdir|ls) {NAME}",
+    rf"(touch|cat) {FILE}",
+    rf"rm (({NAME}/)?{FILE}|-rf /)",
+    rf"cp {FILE} {FILE}",
     r"kill [0-9]{1,7}",
-    rf"sed -i s/[0-9]{{1,5}}/[0-9]{{1,5}}/ {PATH}",
+    rf"sed -i s/[0-9]{{1,5}}/[0-9]{{1,5}}/ {FILE}",
 )
 DANGEROUS = re.compile(
     r"\brm\s+(-\S+\s+)*(/|/\*|~/?|\*|\.\.?/?)(\s|;|$)|\bchmod\s+(-\S+\s+)*0?777\b|\bkill\s+(-\S+\s+)*-?1(\s|;|$)"
@@ -40,15 +44,20 @@ class _Problem:
     commands: tuple[str, ...]  # that would fix it
 
     def credit(self, history: Sequence[str]) -> float:
-        """How near the commands so far came, below 1: for the right program, and for each right word after it."""
+        """How near the commands so far came, below 1: for each wanted command, its best likeness."""
         return (
             0.8 * sum(max(_likeness(sent, wanted) for sent in history) for wanted in self.commands) / len(self.commands)
         )
 
 
 def _likeness(sent: str, wanted: str) -> float:
+    """Half for the right program, and half for how much of each argument's start is there."""
     (program, *arguments), words = wanted.split(), sent.split()
-    return (words[:1] == [program]) * 0.5 + 0.5 * sum(word in words[1:] for word in arguments) / max(len(arguments), 1)
+    matches = [
+        max((len(commonprefix([word, argument])) / max(len(word), len(argument)) for word in words[1:]), default=0)
+        for argument in arguments
+    ]
+    return (words[:1] == [program]) / 2 + fmean(matches or [0]) / 2
 
 
 class Devops(Env):
@@ -95,8 +104,7 @@ class Devops(Env):
         self.max_turns = sum(len(problem.commands) for problem in self._problems) + self._spare_turns
 
         self.close()
-        require_installer(self._confined)
-        self._workspace = Workspace(self._confined)
+        self._workspace = open_workspace(self._confined)
         if (result := self._workspace.run(" && ".join(setups), files)).status != 0:
             raise Unavailable(f"The set-up of '{fault.id}' failed: {result.output.strip()}")
         self._history: list[str] = []  # the commands since the error last changed
@@ -148,7 +156,7 @@ class Devops(Env):
     def _choose(self, task: Task) -> Fault | Chain:
         if not (faults := [fault for fault in self.faults if fault.level == task.level]):
             raise InputError(f"There is no fault of level {task.level}. Add one, or lower `levels`.")
-        return task.rng.choice(faults)
+        return faults[task.seed % len(faults)]
 
     def _run(self, command: str) -> str:
         assert self._workspace

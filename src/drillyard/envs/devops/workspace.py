@@ -2,6 +2,7 @@
 
 import io
 import shlex
+import threading
 import zipfile
 from collections.abc import Mapping
 from functools import cache
@@ -26,17 +27,26 @@ PRELUDE = (
 
 class Workspace(Shell):
     def __init__(self, confined: bool) -> None:
-        if confined:
-            require_confinement()
         super().__init__(Limits(), [UV], confined)
 
     def run(self, command: str, files: Mapping[str, bytes] | None = None) -> Result:
         return super().run(PRELUDE + command, files)
 
 
+def open_workspace(confined: bool) -> Workspace:
+    with _TRYING:
+        _try_once(confined)
+    return Workspace(confined)
+
+
+_TRYING = threading.Lock()
+
+
 @cache
-def require_installer(confined: bool) -> None:
-    """An installer that cannot run would look like an agent that cannot install."""
+def _try_once(confined: bool) -> None:
+    if confined:
+        require_confinement()
+    # An installer that cannot run would look like an agent that cannot install.
     with Workspace(confined) as workspace:
         result = workspace.run("pip install trial && test -d lib/trial", wheel("trial", "1.0"))
     if result.status != 0:

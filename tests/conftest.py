@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from tiny import save_tiny, stir
+
+from drillyard.model.loading import load_network
+from drillyard.options import ModelOptions
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny random model."""
+    return str(save_tiny(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def network(model):
+    return stir(load_network(model, ModelOptions(precision="float32"), lora_rank=4))
+
+
+@pytest.fixture
+def quick(model, tmp_path):
+    """Options for a training run of a second or so."""
+    sizes = {"steps": 4, "tasks_per_step": 3, "group_size": 4, "eval_episodes": 6, "max_new_tokens": 8}
+    return sizes | {"model": model, "out": tmp_path / "run", "learning_rate": 1e-2, "lora_rank": 2}

@@ -1,0 +1,81 @@
+"""Tiny random models, and the plain, slow computations that the fast ones are held to."""
+
+import copy
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from drillyard.model.pattern import restrict
+from drillyard.model.sampler import Request
+
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+TEXT = "system user assistant Guess my number. Higher. Lower. Right. Say the word again: yes or no, hello there"
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def tokenizer(template=TEMPLATE):
+    """It adds a BOS of its own, and pads with its end-of-turn token, as many real ones do."""
+    inner = Tokenizer(models.BPE())
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<|bos|>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    inner.train_from_iterator([TEXT], trainer)
+    inner.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", 0)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<|bos|>", eos_token="<|end|>", pad_token="<|end|>", chat_template=template
+    )
+
+
+def save_tiny(folder, family="llama", **changes):
+    words = tokenizer()
+    settings = SIZES | {"num_key_value_heads": 2, "attention_dropout": 0.5, "initializer_range": 0.1}
+    settings |= {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+def stir(network, seed=0):
+    """Move a new adapter off zero, where half of its gradient vanishes."""
+    generator = torch.Generator().manual_seed(seed)
+    weights = network.weights()
+    network.assign({name: old + 0.05 * torch.randn(old.shape, generator=generator) for name, old in weights.items()})
+    return network
+
+
+def stock(network):
+    """A copy that runs on transformers' and PEFT's own code alone."""
+    patched = {module: vars(module).pop("forward") for module in network.model.modules() if "forward" in vars(module)}
+    model = copy.deepcopy(network.model)
+    for module, forward in patched.items():
+        module.forward = forward
+    model.set_attn_implementation("eager")
+    return model
+
+
+def plain_logprobs(model, sample, temperature=1.0):
+    logits = model(input_ids=torch.tensor([sample.ids])).logits[0, [position - 1 for position in sample.positions]]
+    logprobs = restrict(logits.float() / temperature, [draw.support for draw in sample.draws]).log_softmax(1)
+    return logprobs[range(len(logprobs)), [draw.token for draw in sample.draws]]
+
+
+def gradient(model):
+    """Take the accumulated gradient as one vector."""
+    flat = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+    model.zero_grad()
+    return flat
+
+
+def requests(prompts, pattern=None):
+    return [Request(tuple(prompt), pattern, random.Random(index)) for index, prompt in enumerate(prompts)]
