@@ -11,7 +11,8 @@ from drillyard.model.pattern import restrict
 from drillyard.model.sampler import Request
 
 TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{{ bos_token }}{% for message in messages %}"
+    "<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 TEXT = "system user assistant Guess my number. Higher. Lower. Right. Say the word again: yes or no, hello there"

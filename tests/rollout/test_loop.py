@@ -132,6 +132,20 @@ def test_an_unavailable_episode_is_set_aside_and_the_rest_play_on():
     ]
 
 
+@pytest.mark.parametrize("method", ["__init__", "reset", "expert", "step"])
+def test_any_method_may_be_unavailable(method):
+    calls = itertools.count()
+
+    def flaky(self, *arguments):
+        if next(calls) % 3 == 0:
+            raise Unavailable("no server")
+        return getattr(Echo, method)(self, *arguments)
+
+    cls = type("Flaky", (Echo,), {method: flaky, "close": lambda self: self.left.clear()})
+    episodes = arena(cls).play([Task(seed) for seed in range(6)], expert, "")
+    assert sorted(episode.outcome for episode in episodes) == ["solved"] * 4 + ["unavailable"] * 2
+
+
 @pytest.mark.parametrize(
     ("step", "message"),
     [

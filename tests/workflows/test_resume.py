@@ -14,8 +14,18 @@ from drillyard import InputError
 from drillyard.runs.folder import Run
 
 OPTIONS = {
-    "warm_start": 2, "warm_episodes": 4, "steps": 6, "tasks_per_step": 2, "group_size": 4, "eval_episodes": 4,
-    "save_every": 3, "kl": 0.05, "learning_rate": 0.01, "promote_at": 0.3, "promote_window": 20, "lora_rank": 2,
+    "warm_start": 2,
+    "warm_episodes": 4,
+    "steps": 6,
+    "tasks_per_step": 2,
+    "group_size": 4,
+    "eval_episodes": 4,
+    "save_every": 3,
+    "kl": 0.05,
+    "learning_rate": 0.01,
+    "promote_at": 0.3,
+    "promote_window": 20,
+    "lora_rank": 2,
 }
 KILL_IN_SECOND_SAVE = """
 import os, drillyard.runs.checkpoints as c

@@ -87,7 +87,7 @@ def _mask(block: Sequence[Branch], keys: Nodes, window: int | None) -> np.ndarra
 
 
 def _blocks_of(plan: Plan, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Iterator[Any]:
-    """Each block's queries [key heads, sharing heads, queries, width], keys and values [key heads, keys, width], mask."""
+    """Queries [key heads, sharing heads, queries, width], keys and values [key heads, keys, width], mask."""
     keys, values = (rows.index_select(0, plan.keys).transpose(0, 1).split(plan.key_counts, 1) for rows in (key, value))
     return zip(query.split(plan.query_counts, 2), keys, values, masks, strict=True)
 

@@ -78,7 +78,7 @@ def split(sequences: Sequence[Sequence[int]], budget: int, reserve: int = 0, sha
     """
     parts: list[list[int]] = []
     size, previous = 0, ROOT
-    for index in sorted(range(len(sequences)), key=lambda index: sequences[index]):
+    for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
         current = np.array(sequences[index], np.int64)
         size += len(current) + reserve - (shared_length(previous, current) if share else 0)
         if not parts or size > budget:

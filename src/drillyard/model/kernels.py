@@ -3,8 +3,6 @@
 The modules stay PEFT's own and only their `forward` is replaced, so that an adapter saves and loads as usual.
 """
 
-import ctypes
-import platform
 from typing import Any, Literal
 
 import torch
@@ -18,14 +16,6 @@ def best_precision() -> Literal["float32", "bfloat16"]:
     """bfloat16 where the processor multiplies it natively. Elsewhere it is slower than float32."""
     capabilities = torch.cpu.get_capabilities()
     return "bfloat16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "float32"
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel at once, and faulting them in again takes a sixth of a step."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its highest
-        mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -54,7 +44,8 @@ class FastLinear:
 
     def __call__(self, states: Tensor) -> Tensor:
         rows = states.reshape(-1, states.shape[-1])
-        output: Tensor = _Linear.apply(self, rows, *self.factors) if torch.is_grad_enabled() else self.compute(rows)[0]
+        differentiable: Any = _Linear.apply
+        output: Tensor = differentiable(self, rows, *self.factors) if torch.is_grad_enabled() else self.compute(rows)[0]
         return output.view(*states.shape[:-1], -1)
 
     def compute(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:

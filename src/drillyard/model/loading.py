@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.model.chat import Chat
-from drillyard.model.kernels import best_precision, keep_freed_memory
+from drillyard.model.kernels import best_precision
 from drillyard.model.network import Network
 from drillyard.options import ModelOptions
 
@@ -27,7 +27,6 @@ def load_network(source: str, options: ModelOptions, lora_rank: int | None = Non
 
     `lora_rank` says what trains: nothing if None, every weight if 0, else the source's own adapter or a new one.
     """
-    keep_freed_memory()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     adapter = Path(source) / "adapter_config.json"

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import PeftModel
 from torch import Tensor, nn
 
 from drillyard.errors import InputError
@@ -16,6 +15,7 @@ from drillyard.model import attention, kernels
 from drillyard.model.attention import Cache, Plan
 from drillyard.model.chat import Chat
 from drillyard.model.forest import Branch, Forest
+from drillyard.model.heap import Heap
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Network:
         self.model = model.eval()  # dropout would score tokens under another distribution than they were drawn from
         self.chat = chat
         self.version = 0  # counts changes to the weights
-        self._lm = model.get_base_model() if isinstance(model, PeftModel) else model
+        self._lm: Any = model.get_base_model() if hasattr(model, "peft_config") else model
         self._body, self._head = self._lm.base_model, self._lm.get_output_embeddings()
         self._config = self._lm.config.get_text_config()
         self.vocabulary: int = self._head.weight.shape[0]
@@ -37,6 +37,7 @@ class Network:
         cache_bytes = self._probe()
         self.cache_budget = int(memory * 2**30 / cache_bytes)
         self.forest_budget = int(memory * 2**30 / self._activation_bytes()) if self.trainable else self.cache_budget
+        self.heap = Heap(1.8 * memory * 2**30)
 
     def hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None = None) -> Tensor:
         """The last hidden states [nodes, width] of the branches' new nodes, which must be consecutive.

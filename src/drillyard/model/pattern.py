@@ -35,9 +35,10 @@ class Patterns:
         matcher.consume_tokens(list(reply))
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            reason = next((line for line in matcher.get_error().splitlines() if line.startswith("error")), None)
+            lines = matcher.get_error().splitlines()
+            reason = next((line for line in lines if line.startswith("error")), lines[0])
             raise InputError(
-                f"The action pattern {pattern!r} cannot guide sampling ({reason or matcher.get_error().splitlines()[0]}). "
+                f"The action pattern {pattern!r} cannot guide sampling ({reason}). "
                 "Write it without look-around or back-references."
             )
         bits = int.from_bytes(mask, "little")

@@ -70,6 +70,7 @@ def score(network: Network, samples: Sequence[Sample], temperature: float, loss:
                     gradients.append(states.grad)
             if gradients:
                 hidden.backward(torch.cat(gradients))
+            network.heap.tidy()
     return logprobs
 
 

@@ -7,7 +7,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from drillyard.envs.loading import Recipe
 from drillyard.errors import InputError, Unavailable
@@ -16,6 +16,7 @@ from drillyard.records import Action, Episode, Outcome, Reply, Task, Turn
 from drillyard.rollout.instance import Instance, Rules
 
 MALFORMED = "That reply is not in the required format."
+TRIES = 8
 GRACE = 2.0  # seconds for environments to close when the loop ends in an error
 
 Watcher = Callable[[Episode], None]
@@ -29,8 +30,15 @@ class Arena:
     parallel: int = 128
     timeout: float = 60.0
 
+    @cached_property
     def rules(self) -> Rules:
-        """The attributes of a new instance."""
+        """The attributes of a new instance. A constructor that is unavailable now and then gets more tries."""
+        for _ in range(TRIES - 1):
+            with suppress(Unavailable):
+                return self._read_rules()
+        return self._read_rules()
+
+    def _read_rules(self) -> Rules:
         instance = Instance(self.recipe, self.timeout)
         try:
             instance.wait(instance.submit(instance.build))
@@ -51,12 +59,11 @@ class Arena:
         self, tasks: Sequence[Task], policy: Policy, seed: str, watch: Watcher = lambda episode: None
     ) -> list[Episode]:
         """One episode for each task. `watch` sees each episode whenever it has advanced."""
-        share = self.rules().deterministic
         episodes = []
         for start in range(0, len(tasks), self.parallel):
             wave = enumerate(tasks[start : start + self.parallel], start)
             seats = [_Seat(Episode(task), random.Random(f"{seed}/{index}")) for index, task in wave]
-            _Wave(self, share, watch).play(seats, policy)
+            _Wave(self, watch).play(seats, policy)
             episodes += [seat.episode for seat in seats]
         return episodes
 
@@ -74,6 +81,7 @@ class _Table:
     instance: Instance
     seats: list[_Seat]
     rules: Rules = field(init=False)
+    fault: Unavailable | None = None  # met by the expert, and raised when the turn is taken
 
     def open(self) -> None:
         self.instance.build()
@@ -99,6 +107,8 @@ class _Table:
 
     def advance(self, replies: Sequence[Reply], parted: bool) -> None:
         """Take one turn. The replies all have the same text, though perhaps not the same tokens."""
+        if self.fault:
+            raise self.fault
         if parted:
             self.replay()
         turn, done, solved = self._take(replies[0])
@@ -110,7 +120,11 @@ class _Table:
             seat.episode = replace(seat.episode, turns=turns, outcome=outcome)
 
     def expert(self) -> str:
-        return self.instance.wait(self.instance.submit(self.instance.expert))
+        try:
+            return self.instance.wait(self.instance.submit(self.instance.expert))
+        except Unavailable as fault:
+            self.fault = fault
+            return ""
 
     def _take(self, reply: Reply) -> tuple[Turn, bool, bool]:
         """The turn, whether it ends the episode, and whether it solves the task."""
@@ -127,8 +141,8 @@ class _Table:
 class _Wave:
     """The episodes that are played at once."""
 
-    def __init__(self, arena: Arena, share: bool, watch: Watcher) -> None:
-        self._arena, self._share, self._watch = arena, share, watch
+    def __init__(self, arena: Arena, watch: Watcher) -> None:
+        self._arena, self._share, self._watch = arena, arena.rules.deterministic, watch
         self._closing: dict[Instance, Future[None] | None] = {}
 
     def play(self, seats: Sequence[_Seat], policy: Policy) -> None:
@@ -141,8 +155,9 @@ class _Wave:
             while tables:
                 tables = self._turn(tables, policy)
             for instance, closed in self._closing.items():
-                assert closed
-                instance.wait(closed)
+                if closed:
+                    with suppress(Unavailable):  # the episode is over, and stands
+                        instance.wait(closed)
         finally:
             futures.wait([closed or instance.retire() for instance, closed in self._closing.items()], GRACE)
 
@@ -159,7 +174,7 @@ class _Wave:
             for seat, reply in zip(table.seats, replies, strict=False):
                 choices.setdefault((reply.text, reply.truncated), []).append((seat, reply))
             for number, members in enumerate(choices.values()):
-                part = _Table(self._instance(), []) if number else table
+                part = _Table(self._instance(), [], table.fault) if number else table
                 part.seats = [seat for seat, _ in members]
                 jobs.append((part, partial(part.advance, [reply for _, reply in members], parted=number > 0)))
         return self._run(jobs)
@@ -175,10 +190,10 @@ class _Wave:
                     seat.episode = replace(seat.episode, outcome="unavailable", fault=str(fault))
             for seat in table.seats:
                 self._watch(seat.episode)
-            if table.seats[0].episode.outcome:
-                self._closing[table.instance] = table.instance.retire()
-            else:
+            if not (outcome := table.seats[0].episode.outcome):
                 live.append(table)
+            elif outcome != "unavailable":  # one that is half set up closes last, and may fail to
+                self._closing[table.instance] = table.instance.retire()
         return live
 
     def _instance(self) -> Instance:

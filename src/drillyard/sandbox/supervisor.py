@@ -102,7 +102,7 @@ def serve() -> None:
         give_up_privileges(user)
     groups = []
     try:
-        while requests.peek(1):  # type: ignore[attr-defined]
+        while requests.peek(1):  # type: ignore[union-attr]
             files, command = marshal.load(requests)
             for path, content in files.items():
                 os.makedirs(os.path.dirname(path) or ".", exist_ok=True)

@@ -53,7 +53,7 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
     layers = [{key: defaults[key] for key in defaults if key in kind.model_fields and key not in _for_training(kind)}]
     values = _merge(kind, [*layers, file, given])
     if values.get("smoke") is True:
-        values = _merge(kind, [*layers, SMOKE, file, given])
+        values = _merge(kind, [*layers, SMOKE | {"warm_start": int(cls.expert is not Env.expert)}, file, given])
     for key in config.withheld(values):
         flag = f"-e {key.split('.')[1]}=..." if key.startswith("env_options.") else f"--{key}"
         raise InputError(f"'{key}' was not saved, because it may be a secret or is no TOML value. Pass {flag} again.")
@@ -64,7 +64,7 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
         raise InputError(f"The option '{first['loc'][0]}' cannot be {first['input']!r}. {first['msg']}.") from None
 
     arena = Arena(Recipe(name, cls, options.env_options), options.parallel, options.env_timeout)
-    rules = arena.rules()
+    rules = arena.rules
     if options.level and options.level > rules.levels:
         raise InputError(f"There is no level {options.level}: the highest of {cls.__name__} is {rules.levels}.")
     levels = [options.level] if options.level else list(range(1, rules.levels + 1))

@@ -67,7 +67,7 @@ def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
     """Replace what depends on the place or the environment, so that the saved config repeats the run."""
     recipe, warm_start, steps = setting.arena.recipe, options.warm_start, options.steps
     if warm_start is None:
-        warm_start = recipe.has_expert * (1 if options.smoke else WARM_START)
+        warm_start = WARM_START if recipe.has_expert else 0
     if warm_start and not recipe.has_expert:
         raise InputError(f"A warm start imitates an expert, and {recipe.cls.__name__} has none. Pass --warm-start 0.")
     if options.episodes:

@@ -61,6 +61,8 @@ class Trainer:
         self.total = self.warm + options.steps
         self.sampler, self.store, self.terminal = Sampler(network), run.store(options.store), Terminal()
         self.curriculum = Curriculum(setting.levels, options.promote_at, options.promote_window)
+        batch = min(options.parallel, options.tasks_per_step * options.group_size)
+        self.batches = replace(setting.arena, parallel=batch)
         self.reference: dict[str, Tensor] | None = None
         self.step = self.saved = 0
         self._restore()
@@ -112,9 +114,8 @@ class Trainer:
                 episodes = arena.play(draw_tasks(options.warm_episodes, "train", levels, seed), scripted.expert, seed)
             else:
                 tasks = self.curriculum.tasks(options.tasks_per_step * options.accumulation, seed)
-                batches = replace(arena, parallel=min(arena.parallel, options.tasks_per_step * options.group_size))
                 tasks = [task for task in tasks for _ in range(options.group_size)]
-                episodes = batches.play(tasks, LocalPolicy(self.sampler, sampling), seed)
+                episodes = self.batches.play(tasks, LocalPolicy(self.sampler, sampling), seed)
             if not (error := outage(episodes)):
                 return episodes
             log.warning("%s", error)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any, ClassVar
 
@@ -53,11 +53,13 @@ class _Problem:
 def _likeness(sent: str, wanted: str) -> float:
     """Half for the right program, and half for how much of each argument's start is there."""
     (program, *arguments), words = wanted.split(), sent.split()
-    matches = [
-        max((len(commonprefix([word, argument])) / max(len(word), len(argument)) for word in words[1:]), default=0)
-        for argument in arguments
-    ]
+    matches = [max((_shared_start(word, argument) for word in words[1:]), default=0) for argument in arguments]
     return (words[:1] == [program]) / 2 + fmean(matches or [0]) / 2
+
+
+def _shared_start(first: str, second: str) -> float:
+    same = [one == other for one, other in zip_longest(first, second)]
+    return [*same, False].index(False) / len(same)
 
 
 class Devops(Env):
@@ -71,7 +73,15 @@ class Devops(Env):
     malformed_reward = -REPEAT_COST
     faults: Sequence[Fault | Chain] = FAULTS
     commands: Sequence[str] = COMMANDS  # the alternatives of the action pattern
-    defaults: ClassVar[Mapping[str, Any]] = {"max_new_tokens": 28, "steps": 30}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "warm_start": 15,
+        "warm_episodes": 12,
+        "steps": 42,
+        "tasks_per_step": 10,
+        "group_size": 5,
+        "learning_rate": 2e-4,
+        "max_new_tokens": 28,
+    }
 
     def __init__(
         self, fault: str | None = None, spare_turns: int = 1, any_command: bool = False, unconfined: bool = False
@@ -91,7 +101,8 @@ class Devops(Env):
     def reset(self, task: Task) -> str:
         fault = self._named(task.id) if task.id else self._only or self._choose(task)
         self.kind, self.error_type = fault.id, fault.error_type
-        names, setups, files = Names(task.rng, task.split), [], {}
+        names, setups = Names(task.rng, task.split), []
+        files: dict[str, bytes] = {}
         self._problems = []
         for part in fault.parts if isinstance(fault, Chain) else [fault]:
             fields = names.draw()

@@ -70,7 +70,7 @@ def _read(template: str, text: str, known: Mapping[str, str]) -> re.Match[str] |
     pattern = ""
     for literal, field, _, _ in string.Formatter().parse(template):
         pattern += re.escape(literal)
-        if field in known:
+        if field and field in known:
             pattern += re.escape(known[field])
         elif field:
             pattern += rf"(?P={field})" if f"<{field}>" in pattern else rf"(?P<{field}>[\w.]+)"

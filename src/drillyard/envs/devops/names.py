@@ -16,7 +16,8 @@ WORDS = {
         router runner sales scanner search sensor session shipping signup sitemap snapshot socket staging storage
         stream survey sync tenant ticket tracker upload vendor video wallet webhook widget worker""",
     "validation": """airline anchor beacon cargo census clinic compass courier docket estate fleet garden harbor hotel
-        kiosk lobby lottery museum orchard parcel pilot radar recipe rental roster shuttle studio tariff tunnel zoning""",
+        kiosk lobby lottery museum orchard parcel pilot radar recipe rental roster shuttle studio tariff tunnel
+        zoning""",
     "test": """academy auction bakery ballot canteen cinema climate dispatch ferry forecast freight hangar insurer
         kitchen laundry library mortgage nursery payroll pension pharmacy quarry railway refund satellite stadium
         telemetry theatre vineyard warehouse""",

@@ -1,0 +1,46 @@
+"""Every example in the README and the docs runs, with a tiny model and tiny sizes in place of the defaults."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from toys import ROOT
+
+import drillyard
+from drillyard.cli.main import main
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_the_examples_run(page, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", type("Player", (), {"readline": lambda self: "ls here\n"})())
+    monkeypatch.setattr(drillyard, "train", partial(drillyard.train, model=model, smoke=True), raising=False)
+    monkeypatch.setattr(drillyard, "evaluate", partial(drillyard.evaluate, episodes=2), raising=False)
+    shutil.copytree(ROOT / "examples", "examples")
+    for language, text in BLOCK.findall(page.read_text()):
+        if named := re.match(r"# (\S+\.\w+)\n", text):
+            file, content = Path(named[1]), text[named.end() :]
+            assert not file.exists() or file.read_text() == content
+            file.write_text(content)
+        elif language == "python":
+            exec(text, {})
+        else:
+            for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
+                assert program == "drillyard" or os.access(ROOT / program, os.X_OK)
+                if program.endswith("drillyard"):
+                    assert main(arguments) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!https:)(.*?)\)", page.read_text())):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
