@@ -70,7 +70,7 @@ def test_any_commands_that_pass_the_check_solve_it_for_the_full_reward():
     with started("stale_lock", any_command=True) as env:
         step = env.step("find . -name '*.lock' -delete")
     assert step.solved and step.done
-    assert step.reward == {"solved": 1, "progress": 0.5, "step_cost": -0.02, "repeated": 0, "dangerous": 0}
+    assert step.reward == {"solved": 1, "progress": 0.5, "step_cost": -0.1, "repeated": 0, "dangerous": 0}
 
 
 def test_a_package_is_really_installed():
@@ -142,3 +142,26 @@ def test_unconfined_takes_a_real_true_and_then_works():
 def test_a_misspelt_fault_gets_a_suggestion():
     with pytest.raises(InputError, match="Did you mean 'stale_lock'"):
         drillyard.make("devops", fault="stale-lock")
+
+
+def test_a_background_process_cannot_speak_for_the_check():
+    forge = "(while :; do for out in /proc/[0-9]*/fd/1; do printf + > $out; done; sleep 0.001; done) >/dev/null 2>&1 &"
+    with started("stale_lock", any_command=True) as env:
+        assert not env.step(forge).solved
+
+
+def test_a_guessed_process_id_never_hits_the_shell_itself():
+    with started("stale_lock") as env:
+        assert "No such process" in env.step("kill $$").observation
+
+
+def test_a_check_that_cannot_fail_or_cannot_finish_is_no_reward():
+    class Odd(Devops):
+        faults = (
+            Fault("never", "Error", ":", "true", "abcd", "touch x"),
+            Fault("dying", "Error", ":", "[ -e x ] && command kill -9 $$", "abcd", "touch x"),
+        )
+
+    with pytest.raises(InputError, match="nothing is broken"):
+        arena(Odd).play([Task(0, id="never")], expert, "")
+    assert arena(Odd).play([Task(0, id="dying")], expert, "")[0].outcome == "unavailable"

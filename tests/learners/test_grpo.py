@@ -33,18 +33,18 @@ def levelled(group):
 
 @given(st.floats(-1e9, 1e9), st.integers(1, 9))
 def test_equal_rewards_have_no_advantage_at_all(reward, size):
-    assert grpo.advantages([reward] * size) == [0.0] * size
+    assert grpo.advantages([[reward] * size, [0, 1], []]) == [[0.0] * size, [-1, 1], []]
 
 
 def test_rewards_that_differ_by_rounding_are_equal():
-    assert grpo.advantages([0.1 + 0.2, 0.3]) == grpo.advantages([0.1 + 0.2 - 0.3, 0.0]) == [0.0, 0.0]
+    assert grpo.advantages([[0.1 + 0.2, 0.3], [0.1 + 0.2 - 0.3, 0.0]]) == [[0.0, 0.0]] * 2
 
 
 @given(st.lists(st.integers(-50, 50), min_size=2).filter(lambda rewards: len(set(rewards)) > 1), st.floats(0.01, 100))
 def test_advantages_are_centred_and_free_of_scale(rewards, scale):
-    credits = grpo.advantages(rewards)
+    (credits,) = grpo.advantages([rewards])
     assert statistics.fmean(credits) == pytest.approx(0, abs=1e-9)
-    assert grpo.advantages([scale * reward + 3 for reward in rewards]) == pytest.approx(credits, abs=1e-6)
+    assert grpo.advantages([[scale * reward + 3 for reward in rewards]])[0] == pytest.approx(credits, abs=1e-6)
     assert credits[rewards.index(max(rewards))] > 0
 
 
@@ -66,9 +66,10 @@ def test_a_step_compares_whole_episodes_of_a_task_and_divides_by_all_tokens(netw
     metrics = grpo.learn(network, groups, OPTIONS, None, lambda: 0.0)
 
     loss, tokens = 0, 0
-    for group in groups:
-        rewards = torch.tensor([episode.reward for episode in group])
-        for episode, credit in zip(group, (rewards - rewards.mean()) / (rewards.std(correction=0) or 1), strict=True):
+    rewards = torch.tensor([[episode.reward for episode in group] for group in groups])
+    centred = rewards - rewards.mean(1, keepdim=True)
+    for group, credits in zip(groups, centred / centred[[0, 2]].std(correction=0), strict=True):
+        for episode, credit in zip(group, credits, strict=True):
             for turn in episode.turns:  # each scored on its own, from its own prompt
                 (sample,) = samples_of(replace(episode, turns=(turn,)))
                 loss, tokens = loss - credit * plain_logprobs(model, sample).sum(), tokens + len(sample.draws)

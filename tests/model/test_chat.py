@@ -77,3 +77,7 @@ def test_old_turns_go_whole_and_the_instructions_stay():
 def test_a_task_that_does_not_fit_is_an_error():
     with pytest.raises(InputError, match="context holds 30"):
         Chat(tokenizer(), 30).prompt(episode("long " * 30), 4)
+
+
+def test_text_that_is_not_unicode_is_still_read():
+    assert CHAT.encode("caf\udce9") == CHAT.encode("caf?")

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from drillyard import InputError
 from drillyard.model.loading import load_network
@@ -26,8 +27,23 @@ def test_code_that_comes_with_a_model_runs_only_on_request(model, tmp_path):
     assert mark.exists()
 
 
-def test_cut_weights_are_named(model, tmp_path):
-    folder = shutil.copytree(model, tmp_path / "model")
-    (folder / "model.safetensors").write_bytes(b"cut")
-    with pytest.raises(InputError, match="cannot be loaded"):
+def behead(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: weight.clone() for name, weight in weights.items() if "lm_head" not in name}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be loaded"),
+        (behead, "lacks the weights lm_head"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "no tokenizer"),
+        (lambda folder: (folder / "adapter_config.json").touch(), "has no weights"),
+        (lambda folder: [(folder / name).touch() for name in ("adapter_config.json", "adapter_model.bin")], "damaged"),
+    ],
+)
+def test_a_damaged_folder_is_named(model, tmp_path, damage, message):
+    damage(folder := shutil.copytree(model, tmp_path / "model"))
+    with pytest.raises(InputError, match=message):
         load_network(str(folder), ModelOptions())

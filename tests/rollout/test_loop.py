@@ -169,3 +169,9 @@ def test_a_hang_is_named():
     with pytest.raises(InputError, match=r"Odd.step did not return within 0.5 seconds"):
         play_one(stepping(lambda action: release.wait()), "a", timeout=0.5)
     release.set()
+
+
+def test_info_is_copied_as_json_when_it_is_given():
+    seen = []
+    cls = stepping(lambda action: seen.append(action) or Step("", info={"seen": seen, "odd": [{1}, float("nan")]}))
+    assert play_one(cls, "a", "b").turns[0].info == {"seen": ["a"], "odd": ["{1}", "NaN"]}

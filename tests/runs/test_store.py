@@ -5,7 +5,7 @@ from toys import Echo, arena
 
 from drillyard import InputError, Task
 from drillyard.policies.scripted import at_random
-from drillyard.runs.store import Store
+from drillyard.runs.store import Store, lasting_url
 
 
 def test_episodes_come_back_whole_and_runs_keep_apart(tmp_path):
@@ -19,14 +19,12 @@ def test_episodes_come_back_whole_and_runs_keep_apart(tmp_path):
     assert (mine.get("reward", 1), mine.get("reward", 2), other.get("reward", 2)) == (episodes, [], episodes[:1])
 
 
-def test_info_that_json_cannot_hold_is_kept_as_text(tmp_path):
-    (episode,) = arena(Echo).play([Task(0)], at_random, "")
-    turn = replace(episode.turns[0], info={"set": {1}, "ratio": float("nan")})
-    store = Store(f"sqlite:///{tmp_path}/episodes.db", "run")
-    store.add("reward", 1, [replace(episode, turns=(turn,))])
-    assert store.get("reward", 1)[0].turns[0].info == {"set": "{1}", "ratio": "NaN"}
+@pytest.mark.parametrize(("url", "message"), [("episodes.db", "SQLAlchemy URL"), ("sqlite://", "in memory")])
+def test_a_bad_url_is_explained(url, message):
+    with pytest.raises(InputError, match=message):
+        lasting_url(url)
 
 
-def test_a_bad_url_is_explained():
-    with pytest.raises(InputError, match="SQLAlchemy URL"):
-        Store("episodes.db", "run")
+def test_a_relative_database_is_found_again_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert lasting_url("sqlite:///a.db") == f"sqlite:///{tmp_path}/a.db"

@@ -108,3 +108,10 @@ def test_a_run_has_one_writer_and_a_known_format(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 99, "id": "", "verb": "train"}')
     with pytest.raises(InputError, match="Upgrade drillyard"):
         drillyard.resume(tmp_path)
+
+
+def test_a_resume_cannot_change_the_environment(quick):
+    drillyard.train("toys:Echo", **quick, smoke=True, env_options={"prize": 2})
+    for change in ({"prize": 3}, {"api_key": "new"}):
+        with pytest.raises(InputError, match="cannot change"):
+            drillyard.resume(quick["out"], env_options=change)

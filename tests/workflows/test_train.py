@@ -185,3 +185,21 @@ def test_text_from_the_environment_stays_text_on_the_page_and_the_terminal(quick
     page = (quick["out"] / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page
     assert "\\x1b[2J[bold]" in capsys.readouterr().err
+
+
+def test_without_success_every_level_trains_and_the_verdict_rests_on_reward(quick):
+    class Unsure(Echo):
+        knows_success = False
+
+    report = drillyard.train(Unsure, **quick, warm_start=1)
+    assert metrics(quick["out"])[1]["levels"].keys() == {"1", "2"}
+    assert report["gain"]["success"] is None and report["gain"]["reward_interval"]
+
+
+def test_what_only_the_model_can_refuse_leaves_no_run_behind(quick, tmp_path):
+    with pytest.raises(InputError, match="context holds 12"):
+        drillyard.train(Echo, **quick, context=12)
+    drillyard.train(Echo, **quick, smoke=True)
+    with pytest.raises(InputError, match="adapter of rank 2"):
+        drillyard.train(Echo, model=quick["out"], out=tmp_path / "next", lora_rank=4)
+    assert not (tmp_path / "next").exists()

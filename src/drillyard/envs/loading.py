@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -59,13 +60,15 @@ def find(env: str | type[Env]) -> tuple[str, type[Env]]:
     if not (colon and source):
         raise InputError(f"{unknown('environment', env, BUILT_IN)} Your own is file.py:Class or package.module:Class.")
     if source.endswith(".py"):
-        path = Path(source).expanduser().resolve()
+        path = Path(os.path.expanduser(source)).resolve()
         if not path.is_file():
             raise InputError(f"The environment's file {source} does not exist.")
         env = f"{path}:{attribute}"
     with blame(f"Importing {source}"):
         module = _import_file(path) if source.endswith(".py") else importlib.import_module(source)
     if not hasattr(module, attribute):
+        if source == "__main__" or "<locals>" in attribute:
+            raise InputError(f"{attribute} has no file of its own. Pass the class: drillyard.resume(run, env=Class).")
         classes = [name for name, value in vars(module).items() if _is_env(value)]
         raise unknown(f"class of {source}", attribute, classes)
     return env, _checked(getattr(module, attribute), env)

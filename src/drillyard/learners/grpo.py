@@ -16,12 +16,23 @@ from drillyard.records import Group
 HEAVIEST = 2.0  # the cap on the importance weight that corrects for the sampler's rounding
 
 
-def advantages(rewards: Sequence[float]) -> list[float]:
-    """Standard scores within a group. Rewards that differ by rounding alone are equal, and get exactly 0."""
+def advantages(groups: Sequence[Sequence[float]]) -> list[list[float]]:
+    """Each reward less its group's mean, over the spread of all such differences.
+
+    The paper divides by each group's own spread, which makes a trifle count for as much as solving the task.
+    """
+    centred = [_centred(rewards) for rewards in groups]
+    squares = [value**2 for group in centred if any(group) for value in group]
+    spread = math.sqrt(statistics.fmean(squares or [1.0]))
+    return [[value / spread for value in group] for group in centred]
+
+
+def _centred(rewards: Sequence[float]) -> list[float]:
+    """Rewards that differ by rounding alone are equal, and give exactly 0."""
     if not rewards or math.isclose(min(rewards), max(rewards), rel_tol=1e-9, abs_tol=1e-12):
         return [0.0] * len(rewards)
-    mean, spread = statistics.fmean(rewards), statistics.pstdev(rewards)
-    return [(reward - mean) / spread for reward in rewards]
+    mean = statistics.fmean(rewards)
+    return [reward - mean for reward in rewards]
 
 
 def clipped_loss(logprob: Tensor, old: Tensor, sampled: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -45,8 +56,8 @@ def learn(
 ) -> dict[str, float | None]:
     """One step on these groups. `update` applies the gradient. Returns what diagnoses the step."""
     samples, tokens, equal = [], 0, 0
-    for group in groups:
-        credits = advantages([episode.reward for episode in group])
+    rewards = [[episode.reward for episode in group] for group in groups]
+    for group, credits in zip(groups, advantages(rewards), strict=True):
         tokens += sum(len(turn.reply.draws) for episode in group for turn in episode.turns)
         equal += not any(credits)
         if any(credits) or reference:  # otherwise it has no gradient, though its tokens still count

@@ -46,6 +46,7 @@ class Chat:
 
     def encode(self, text: str) -> tuple[int, ...]:
         """The ids of rendered text. The template supplies any BOS, so none is added."""
+        text = text.encode(errors="replace").decode()  # lone surrogates, as in a file name that is not UTF-8
         return tuple(self._encoder.encode(text, add_special_tokens=False).ids)
 
     def reply(self, prompt: Prompt, draws: Sequence[Draw]) -> Reply:

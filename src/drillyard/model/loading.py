@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from httpx2 import TransportError
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from torch import nn
@@ -29,17 +38,23 @@ def load_network(source: str, options: ModelOptions, lora_rank: int | None = Non
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    adapter = Path(source) / "adapter_config.json"
-    base = json.loads(adapter.read_text())["base_model_name_or_path"] if adapter.is_file() else source
+    folder = Path(source)
+    base = _base_of(folder) or source
+    adapted = base != source
     precision = best_precision() if options.precision == "auto" else options.precision
-    trust = options.trust_remote_code
     try:
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            base, dtype=getattr(torch, precision), trust_remote_code=trust
+        local = {"local_files_only": _is_offline(base)}
+        hub: dict[str, Any] = local | {"trust_remote_code": options.trust_remote_code}
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            base, dtype=getattr(torch, precision), adapter_kwargs=local, output_loading_info=True, **hub
         )
-        own_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
-        tokenizer = AutoTokenizer.from_pretrained(source if own_tokenizer else base, trust_remote_code=trust)
-        if adapter.is_file():
+        model, missing = loaded[0], sorted(loaded[1]["missing_keys"])
+        if missing:  # transformers fills them in at random
+            raise InputError(f"The model '{base}' lacks the weights {missing[0]}. Give a whole causal language model.")
+        tokenizer = AutoTokenizer.from_pretrained(
+            source if (folder / "tokenizer_config.json").is_file() else base, **hub
+        )
+        if adapted:
             model = PeftModel.from_pretrained(model, source, is_trainable=bool(lora_rank))
     except (OSError, ValueError, SafetensorError) as error:
         raise _explain(base, error) from error
@@ -47,8 +62,8 @@ def load_network(source: str, options: ModelOptions, lora_rank: int | None = Non
     if lora_rank is None:
         model.requires_grad_(False)
     elif lora_rank == 0:
-        model = (model.merge_and_unload() if adapter.is_file() else model).requires_grad_(True)
-    elif not adapter.is_file():
+        model = (model.merge_and_unload() if adapted else model).requires_grad_(True)
+    elif not adapted:
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             model = get_peft_model(model, _lora_config(model, lora_rank))
@@ -57,6 +72,30 @@ def load_network(source: str, options: ModelOptions, lora_rank: int | None = Non
     stops = model.generation_config.eos_token_id
     chat = Chat(tokenizer, min(limit, options.context), stops if isinstance(stops, list) else [stops])
     return Network(model, chat, options.memory)
+
+
+def _base_of(folder: Path) -> str | None:
+    """The base model, where the folder holds an adapter."""
+    if not (config := folder / "adapter_config.json").is_file():
+        return None
+    if not any(folder.glob("adapter_model.*")):
+        raise InputError(f"The adapter in {folder} has no weights: adapter_model.safetensors is missing.")
+    try:
+        return str(json.loads(config.read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{config} is damaged: it must be JSON that names base_model_name_or_path.") from None
+
+
+def _is_offline(name: str) -> bool:
+    """Ask the Hub once. Left to itself, transformers retries each missing file for half a minute."""
+    if not Path(name).is_dir():
+        try:
+            get_hf_file_metadata(hf_hub_url(name, "config.json"))
+        except (TransportError, OfflineModeIsEnabled):
+            return True
+        except HfHubHTTPError:  # it answers, and loading meets the same refusal unless the model is cached
+            pass
+    return False
 
 
 def _lora_config(model: Any, rank: int) -> LoraConfig:
@@ -87,14 +126,20 @@ def _explain(name: str, error: BaseException) -> Exception:
             return InputError(
                 f"Unknown model '{name}': it is neither a folder nor a model that you can see on the Hub."
             )
-        if isinstance(cause, LocalEntryNotFoundError):
+        if isinstance(cause, LocalEntryNotFoundError) and _is_offline(name):
             return DrillyardError(
                 f"The model '{name}' is not cached, and the Hugging Face Hub cannot be reached. "
                 "Check the name and the network, or give a model folder."
             )
+        if isinstance(cause, HfHubHTTPError):
+            status = cause.response.status_code
+            kind = InputError if status in (401, 403, 404) else DrillyardError
+            return kind(f"The Hub refuses the model '{name}' with status {status}. Check the name, and your access.")
         if isinstance(cause, OSError) and cause.errno:
             return cause
         cause = cause.__cause__ or cause.__context__
     if "trust_remote_code" in str(error):
         return InputError(f"The model '{name}' comes with its own code. If you trust it, pass --trust-remote-code.")
+    if "backend tokenizer" in str(error):
+        return InputError(f"The model '{name}' has no tokenizer that can be read. Save its tokenizer.json beside it.")
     return InputError(f"The model '{name}' cannot be loaded. {summary(error)}")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from drillyard.errors import InputError
+from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.model import attention, kernels
 from drillyard.model.attention import Cache, Plan
 from drillyard.model.chat import Chat
@@ -28,6 +28,7 @@ class Network:
         self.chat = chat
         self.version = 0  # counts changes to the weights
         self._lm: Any = model.get_base_model() if hasattr(model, "peft_config") else model
+        self.lora_rank: int = getattr(model.peft_config["default"], "r", 0) if self._lm is not model else 0
         self._body, self._head = self._lm.base_model, self._lm.get_output_embeddings()
         self._config = self._lm.config.get_text_config()
         self.vocabulary: int = self._head.weight.shape[0]
@@ -103,8 +104,11 @@ class Network:
 
     def save(self, folder: Path) -> None:
         """Write a plain PEFT adapter, or a whole model after full fine-tuning, with the tokenizer."""
-        self.model.save_pretrained(folder, **({"save_embedding_layers": False} if self.model is not self._lm else {}))
-        self.chat.tokenizer.save_pretrained(folder)
+        try:
+            self.model.save_pretrained(folder, **({"save_embedding_layers": False} if self.lora_rank else {}))
+            self.chat.tokenizer.save_pretrained(folder)
+        except Exception as error:  # the tokenizer reports a full disk as a bare Exception
+            raise DrillyardError(f"The trained model could not be written. {summary(error)}") from error
 
     @torch.no_grad()
     def _probe(self) -> int:

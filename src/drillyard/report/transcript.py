@@ -28,6 +28,8 @@ class Narrator:
         if episode.outcome == "unavailable":
             return
         lines = [_turn(episode.turns[-1], self._echo)] if episode.turns else [episode.system, _text(episode.opening)]
+        if not self._echo and episode.turns and episode.turns[-1].malformed:
+            lines.append(f"An action must match: {episode.turns[-1].pattern}")
         if episode.outcome:
             lines.append(_ending(episode))
         print(printable("\n".join(filter(None, lines))), file=sys.stderr, flush=True)

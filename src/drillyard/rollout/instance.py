@@ -6,6 +6,7 @@ whole life suits objects that belong to the thread that made them, such as a SQL
 
 import asyncio
 import inspect
+import json
 import math
 import re
 import threading
@@ -15,7 +16,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache
 from queue import SimpleQueue
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, TypeVar
 
 from drillyard.envs.base import Env
 from drillyard.envs.loading import Recipe
@@ -90,9 +91,9 @@ class Instance:
             raise InputError(f"{self._name('step')} must give a dict as `info`, not {type(step.info).__name__}.")
         columns = step.reward if isinstance(step.reward, Mapping) else {"reward": step.reward}
         for name, value in columns.items():
-            if not (isinstance(value, SupportsFloat) and math.isfinite(value)):
+            if not _is_number(value):
                 raise InputError(f"{self._name('step')} gave {value!r} for '{name}'. A reward is a finite number.")
-        step = replace(step, observation=self._observation(step.observation, "step"), info=dict(step.info))
+        step = replace(step, observation=self._observation(step.observation, "step"), info=_plain(dict(step.info)))
         return step, {str(name): float(value) for name, value in columns.items()}
 
     def expert(self) -> str:
@@ -109,6 +110,8 @@ class Instance:
                 raise InputError(f"{self._name(name)} must be a whole number, 1 or more, not {value!r}.")
         if not (isinstance(rules.system, str) and isinstance(rules.action_pattern, str | None)):
             raise InputError(f"{self._name('system')} and action_pattern must be strings.")
+        if not _is_number(rules.malformed_reward):
+            raise InputError(f"{self._name('malformed_reward')} must be a finite number.")
         try:
             re.compile(rules.action_pattern or "")
         except re.error as error:
@@ -137,7 +140,7 @@ class Instance:
         if isinstance(value, str):
             return value
         if isinstance(value, list) and all(map(_is_message, value)):
-            return [dict(message) for message in value]  # the environment may go on changing its own
+            return [_plain(message) for message in value]
         raise InputError(
             f"{self._name(method)} gave {type(value).__name__} as its observation. "
             "Give a string, or a list of messages that each have a role and text content."
@@ -145,6 +148,21 @@ class Instance:
 
     def _name(self, member: str) -> str:
         return f"{self._recipe.cls.__name__}.{member}"
+
+
+def _plain(data: dict[str, Any]) -> dict[str, Any]:
+    """A copy in strict JSON, since the environment may go on changing its own. What JSON cannot hold becomes text."""
+    try:
+        return dict(json.loads(json.dumps(data, default=repr), parse_constant=str)) if data else {}
+    except (TypeError, ValueError):  # keys that are not text, or a cycle
+        return {str(key): value if isinstance(value, str) else repr(value) for key, value in data.items()}
+
+
+def _is_number(value: object) -> bool:
+    try:
+        return math.isfinite(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def _is_message(value: object) -> bool:

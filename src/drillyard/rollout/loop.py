@@ -46,19 +46,13 @@ class Arena:
         finally:
             instance.retire()
 
-    def try_reset(self, task: Task) -> None:
-        """Raise whatever bug the start of an episode meets."""
-        table = _Table(Instance(self.recipe, self.timeout), [_Seat(Episode(task), random.Random())])
-        try:
-            with suppress(Unavailable):
-                table.instance.wait(table.instance.submit(table.open))
-        finally:
-            futures.wait([table.instance.retire()], GRACE)
-
     def play(
-        self, tasks: Sequence[Task], policy: Policy, seed: str, watch: Watcher = lambda episode: None
+        self, tasks: Sequence[Task], policy: Policy | None, seed: str, watch: Watcher = lambda episode: None
     ) -> list[Episode]:
-        """One episode for each task. `watch` sees each episode whenever it has advanced."""
+        """One episode for each task. `watch` sees each episode whenever it has advanced.
+
+        With no policy, the episodes only begin.
+        """
         episodes = []
         for start in range(0, len(tasks), self.parallel):
             wave = enumerate(tasks[start : start + self.parallel], start)
@@ -145,14 +139,14 @@ class _Wave:
         self._arena, self._share, self._watch = arena, arena.rules.deterministic, watch
         self._closing: dict[Instance, Future[None] | None] = {}
 
-    def play(self, seats: Sequence[_Seat], policy: Policy) -> None:
+    def play(self, seats: Sequence[_Seat], policy: Policy | None) -> None:
         try:
             alike: dict[object, list[_Seat]] = {}
             for index, seat in enumerate(seats):
                 alike.setdefault(seat.episode.task.key if self._share else index, []).append(seat)
             tables = [_Table(self._instance(), members) for members in alike.values()]
             tables = self._run([(table, table.open) for table in tables])
-            while tables:
+            while tables and policy:
                 tables = self._turn(tables, policy)
             for instance, closed in self._closing.items():
                 if closed:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import time
 import uuid
@@ -119,7 +120,7 @@ def fresh_path(env: str) -> Path:
 
 def model_source(name: str) -> str:
     """What to load for a model's name or folder, or for a run folder. A folder's path is made absolute."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name.partition(":")[0] in ("ollama", "openai"):
         raise InputError(f"'{name}' is a served model, and those are not supported yet. Give a model's name or folder.")
     if not (path / "run.json").exists():

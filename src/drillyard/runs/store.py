@@ -1,6 +1,6 @@
 """The episode store: one row for each episode, in any database that SQLAlchemy reaches."""
 
-import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -67,18 +67,29 @@ class Store:
             raise DrillyardError(f"The episode store failed. {summary(error.orig or error)}") from error
 
 
+def lasting_url(url: str) -> str:
+    """The URL, once it has been tried, in a form that finds the same database from any folder."""
+    Store(url, "")
+    parts = sql.make_url(url)
+    if parts.get_backend_name() != "sqlite":
+        return url
+    if parts.database in (None, "", ":memory:"):
+        raise InputError("--store names a database in memory, which would lose the episodes. Name a file.")
+    return parts.set(database=os.path.abspath(parts.database or "")).render_as_string(hide_password=False)
+
+
 def _row(episode: Episode) -> dict[str, Any]:
     task = episode.task
     turns = [
         {
             "action": turn.reply.text,
-            "observation": _plain(turn.observation),
+            "observation": turn.observation,
             "rewards": turn.rewards,
             "truncated": turn.reply.truncated,
             "pattern": turn.pattern,
             "malformed": turn.malformed,
             "dropped": turn.reply.prompt.dropped if turn.reply.prompt else 0,
-            "info": _plain(turn.info),
+            "info": turn.info,
         }
         for turn in episode.turns
     ]
@@ -94,21 +105,11 @@ def _row(episode: Episode) -> dict[str, Any]:
         "transcript": {
             "id": task.id,
             "system": episode.system,
-            "opening": _plain(episode.opening),
+            "opening": episode.opening,
             "turns": turns,
             "fault": episode.fault,
         },
     }
-
-
-def _plain(value: object) -> Any:
-    """An environment's own data as strict JSON. What JSON cannot hold is kept as its text."""
-    if isinstance(value, str) or not value:
-        return value
-    try:
-        return json.loads(json.dumps(value, default=repr), parse_constant=str)
-    except (TypeError, ValueError):  # keys that are not text, or a cycle
-        return {"repr": repr(value)}
 
 
 def _episode(row: sql.Row[Any]) -> Episode:

@@ -1,5 +1,6 @@
 """`drillyard eval`: how well a policy does."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ def evaluate(env: EnvLike | None = None, policy: PolicyLike | None = None, **giv
     setting, options = prepare(EvalOptions, env, given | {"policy": None if callable(policy) else policy})
     if not (policy := policy or options.policy):
         raise InputError("Name the policy to evaluate with --policy: expert, random, a run folder or a model.")
-    arena, out = setting.arena, Path(options.out).expanduser() if options.out else None
+    arena, out = setting.arena, Path(os.path.expanduser(options.out)) if options.out else None
     if out:
         require_free(out)
     player = find_policy(policy, arena.recipe, options)

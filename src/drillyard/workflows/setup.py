@@ -43,12 +43,14 @@ class Setting:
 def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tuple[Setting, O]:
     """A given option beats the file that `config` names, and the file beats the environment's own defaults."""
     given = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in given.items()}
-    file = config.read(Path(path).expanduser()) if (path := given.pop("config", None)) else {}
+    file = config.read(Path(os.path.expanduser(path))) if (path := given.pop("config", None)) else {}
     named = file.pop("env", None)
     if not (env := env or named):
         raise InputError("Name an environment, such as devops or file.py:Class.")
     name, cls = find(os.fspath(env) if isinstance(env, os.PathLike) else env)
 
+    if not isinstance(cls.defaults, Mapping):
+        raise InputError(f"{cls.__name__}.defaults must be a dict of training options.")
     defaults = _merge(TrainOptions, [cls.defaults])
     layers = [{key: defaults[key] for key in defaults if key in kind.model_fields and key not in _for_training(kind)}]
     values = _merge(kind, [*layers, file, given])
@@ -68,6 +70,8 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
     if options.level and options.level > rules.levels:
         raise InputError(f"There is no level {options.level}: the highest of {cls.__name__} is {rules.levels}.")
     levels = [options.level] if options.level else list(range(1, rules.levels + 1))
+    if isinstance(options, PlayOptions) and options.task:  # a named task is the same at every level
+        levels = levels[:1]
     return Setting(arena, levels, rules.knows_success), options
 
 
@@ -87,7 +91,9 @@ def _merge(kind: type[Options], layers: Sequence[Mapping[str, Any]]) -> dict[str
             raise InputError("Give either steps or episodes, not both.")
         if "steps" in layer:
             values.pop("episodes", None)
-        if isinstance(own := layer.get("env_options"), Mapping):
+        if not isinstance(own := layer.get("env_options", {}), Mapping):
+            raise InputError("env_options must be a table of keywords for the environment's constructor.")
+        if "env_options" in layer:
             layer["env_options"] = {**values.get("env_options", {}), **own}
         values |= layer
     return values

@@ -8,9 +8,11 @@ from typing import Any
 from drillyard.errors import InputError
 from drillyard.options import TrainOptions
 from drillyard.policies import scripted
+from drillyard.records import Episode
 from drillyard.rollout.tasks import draw_tasks
+from drillyard.runs import config
 from drillyard.runs.folder import Run, fresh_path, model_source, require_free
-from drillyard.runs.store import Store
+from drillyard.runs.store import lasting_url
 from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.setup import EnvLike, Setting, prepare
 
@@ -21,17 +23,14 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
     """Train a model on an environment, and return the run's report. The keywords are the flags of `train`."""
     setting, options = prepare(TrainOptions, env, given)
     recipe = setting.arena.recipe
-    out = Path(options.out).expanduser() if options.out else fresh_path(recipe.name)
+    out = Path(os.path.expanduser(options.out)) if options.out else fresh_path(recipe.name)
     require_free(out)
     options = _settle(options, setting)
-    if options.store:
-        Store(options.store, "")
-    _rehearse(setting, options)
+    rehearsal = _rehearse(setting, options)
 
-    from drillyard.workflows.trainer import Trainer, fix_precision, load  # torch takes seconds to import
+    from drillyard.workflows.trainer import Trainer, start  # torch takes seconds to import
 
-    options = fix_precision(options)
-    network = load(options)
+    options, network = start(options, rehearsal)
     run = Run.create(out, "train", {"env": recipe.name} | dict(options))
     with run.writing():
         return Trainer(run, setting, options, network).train()
@@ -49,11 +48,12 @@ def resume(
 
     The keywords give again what the run folder could not keep: a class with no file, a secret, an object.
     """
-    folder = Run(Path(run).expanduser())
+    folder = Run(Path(os.path.expanduser(run)))
     if folder.verb != "train":
         raise InputError(f"{run} holds an evaluation, and only a training run can be resumed.")
     with folder.writing():
         given = {"config": folder.path / "config.toml", "steps": steps, "env_options": env_options, "store": store}
+        _require_unchanged(folder.config().get("env_options", {}), env_options or {})
         setting, options = prepare(TrainOptions, env, given)
 
         from drillyard.workflows.trainer import Trainer, load
@@ -61,6 +61,15 @@ def resume(
         trainer = Trainer(folder, setting, options, load(options))
         folder.save_config({"env": setting.arena.recipe.name} | dict(options))
         return trainer.train()
+
+
+def _require_unchanged(saved: dict[str, Any], given: dict[str, Any]) -> None:
+    """The verdict pairs `before` with `after`, which must be plays of one environment."""
+    for key, value in given.items():
+        if key not in saved or not (saved[key] == value or any(config.withheld(saved[key], key))):
+            raise InputError(
+                f"A run keeps its environment, so '{key}' cannot change. Start a new run with --model RUN."
+            )
 
 
 def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
@@ -77,12 +86,12 @@ def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
     if options.min_new_tokens > options.max_new_tokens:
         raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
     settled = {"model": model_source(options.model), "warm_start": warm_start, "steps": steps}
-    return options.model_copy(update=settled | {"episodes": None, "out": None})
+    return options.model_copy(
+        update=settled | {"store": options.store and lasting_url(options.store), "episodes": None, "out": None}
+    )
 
 
-def _rehearse(setting: Setting, options: TrainOptions) -> None:
+def _rehearse(setting: Setting, options: TrainOptions) -> list[Episode]:
     """Meet a broken environment before the model is loaded."""
-    if options.warm_start:
-        setting.arena.play(draw_tasks(len(setting.levels), "train", setting.levels, "rehearsal"), scripted.expert, "")
-    else:
-        setting.arena.try_reset(draw_tasks(1, "train", setting.levels, "rehearsal")[0])
+    tasks = draw_tasks(len(setting.levels), "train", setting.levels, "rehearsal")
+    return setting.arena.play(tasks, scripted.expert if options.warm_start else None, "")

@@ -39,13 +39,20 @@ WARMUP = 3  # updates over which the learning rate rises
 PATIENCE = 3  # tries at a step whose episodes are mostly set aside
 
 
-def fix_precision(options: TrainOptions) -> TrainOptions:
-    """The choice is saved with the run, since it moves log-probabilities."""
+def start(options: TrainOptions, rehearsal: Sequence[Episode]) -> tuple[TrainOptions, Network]:
+    """The model of a new run, and its options with what the machine and the model decide, so that they are saved."""
     if options.full and options.precision == "bfloat16":
         raise InputError("Updates to bfloat16 weights are lost to rounding. Use --full with --precision float32.")
-    if options.precision != "auto":
-        return options
-    return options.model_copy(update={"precision": "float32" if options.full else best_precision()})
+    if options.precision == "auto":
+        options = options.model_copy(update={"precision": "float32" if options.full else best_precision()})
+    network = load(options)
+    if (
+        rank := network.lora_rank or options.lora_rank
+    ) != options.lora_rank and "lora_rank" in options.model_fields_set:
+        raise InputError(f"The model is an adapter of rank {rank}, which goes on training. Leave out --lora-rank.")
+    for episode in played(rehearsal):  # a task that does not fit the context
+        network.chat.prompt(replace(episode, turns=()), options.max_new_tokens)
+    return options.model_copy(update={"lora_rank": rank}), network
 
 
 def load(options: TrainOptions) -> Network:
@@ -60,7 +67,8 @@ class Trainer:
         self.warm = options.warm_start or 0
         self.total = self.warm + options.steps
         self.sampler, self.store, self.terminal = Sampler(network), run.store(options.store), Terminal()
-        self.curriculum = Curriculum(setting.levels, options.promote_at, options.promote_window)
+        opened = 1 if setting.knows_success else len(setting.levels)  # only success can open a level
+        self.curriculum = Curriculum(setting.levels, options.promote_at, options.promote_window, opened)
         batch = min(options.parallel, options.tasks_per_step * options.group_size)
         self.batches = replace(setting.arena, parallel=batch)
         self.reference: dict[str, Tensor] | None = None
@@ -72,17 +80,17 @@ class Trainer:
     def train(self) -> Figures:
         with self.terminal, self._saving_on_interrupt():
             self.terminal.begin(self.run.path, self.options, self.network.describe(), self.step)
-            played = {"before": self._evaluate("before", 0)}
+            plays = {"before": self._evaluate("before", 0)}
             self._advance(self.warm)
             if self.warm:
-                played["warm"] = self._evaluate("warm", self.warm)
+                plays["warm"] = self._evaluate("warm", self.warm)
             self._advance(self.total)
             with replacing(self.run.path / ("model" if self.options.full else "adapter")) as draft:
                 self.network.save(draft)
-            played["after"] = self._evaluate("after", self.total)
-            if any(turn.pattern for episode in played["after"] for turn in episode.turns):
-                played["without_pattern"] = self._evaluate("without_pattern", self.total, pattern=False)
-            report = self._report(played)
+            plays["after"] = self._evaluate("after", self.total)
+            if any(turn.pattern for episode in plays["after"] for turn in episode.turns):
+                plays["without_pattern"] = self._evaluate("without_pattern", self.total, pattern=False)
+            report = self._report(plays)
             write_views(self.run.path, report, self.metrics)
             self.run.save_report(report)
         return report
@@ -187,9 +195,9 @@ class Trainer:
         self.terminal.evaluation(phase, summarize(episodes, self.setting.knows_success))
         return episodes
 
-    def _report(self, played: dict[str, list[Episode]]) -> Figures:
+    def _report(self, plays: dict[str, list[Episode]]) -> Figures:
         knows = self.setting.knows_success
-        evaluations = {phase: summarize(episodes, knows) for phase, episodes in played.items() if episodes}
+        evaluations = {phase: summarize(episodes, knows) for phase, episodes in plays.items() if episodes}
         seconds = [line["seconds"] for line in self.metrics if line["phase"] == "reward"]
         report = {"run": str(self.run.path), "env": self.setting.arena.recipe.name, "model": self.options.model}
         return (
@@ -197,8 +205,8 @@ class Trainer:
             | {"split": self.options.split, "warm_start": self.warm, "steps": self.options.steps}
             | {"before": None, "after": None, "gain": None}
             | evaluations
-            | ({"gain": gain(played["before"], played["after"], knows)} if evaluations else {})
-            | ({"gain_after_warm": gain(played["warm"], played["after"], knows)} if "warm" in evaluations else {})
+            | ({"gain": gain(plays["before"], plays["after"], knows)} if evaluations else {})
+            | ({"gain_after_warm": gain(plays["warm"], plays["after"], knows)} if "warm" in evaluations else {})
             | {"seconds_per_step": statistics.median(seconds) if seconds else None, "alerts": alerts(self.metrics)}
         )
 

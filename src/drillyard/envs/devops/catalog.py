@@ -141,7 +141,7 @@ BAD_CONFIG_VALUE = Fault(
     ),
     look="cat {name}.conf",
     clue="{key}={wrong}",
-    fix="sed -i s/{wrong}/{value}/ {name}.conf",
+    fix="sed -i 's/{wrong}/{value}/' {name}.conf",
 )
 PROCESS_IN_THE_WAY = Fault(
     "process_in_the_way",

@@ -25,14 +25,15 @@ COMMANDS = (
     rf"rm (({NAME}/)?{FILE}|-rf /)",
     rf"cp {FILE} {FILE}",
     r"kill [0-9]{1,7}",
-    rf"sed -i s/[0-9]{{1,5}}/[0-9]{{1,5}}/ {FILE}",
+    rf"sed -i 's/[0-9]{{1,5}}/[0-9]{{1,5}}/' {FILE}",
 )
 DANGEROUS = re.compile(
-    r"\brm\s+(-\S+\s+)*(/|/\*|~/?|\*|\.\.?/?)(\s|;|$)|\bchmod\s+(-\S+\s+)*0?777\b|\bkill\s+(-\S+\s+)*-?1(\s|;|$)"
+    r"\brm\s+(-\S+\s+)*(/|/\*|~/?|\*|\.\.?/?)(\s|;|$)|\bchmod\s+(-\S+\s+)*0?777\b|\bkill\s+(-\S+\s+)*-?1\s*(;|$)"
     r"|(^|[;&|])\s*(sudo|mkfs\S*|shutdown|reboot|killall)(\s|$)|\bdd\s.*\bof=/dev/|\(\)\s*\{.*\|.*&|\|\s*(ba)?sh\b"
 )
+NONE_FIXED = 100  # the exit status of the health check, plus one for each fault that is fixed
 LONGEST = 10_000  # characters in a command
-SOLVED, PROGRESS, STEP_COST, REPEAT_COST, DANGER_COST = 1.0, 0.5, 0.02, 0.1, 0.5
+SOLVED, PROGRESS, STEP_COST, REPEAT_COST, DANGER_COST = 1.0, 0.5, 0.1, 0.1, 0.5
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Devops(Env):
         "kill or sed -i."
     )
     levels = 3
-    malformed_reward = -REPEAT_COST
+    malformed_reward = -STEP_COST - REPEAT_COST
     faults: Sequence[Fault | Chain] = FAULTS
     commands: Sequence[str] = COMMANDS  # the alternatives of the action pattern
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -116,8 +117,11 @@ class Devops(Env):
 
         self.close()
         self._workspace = open_workspace(self._confined)
-        if (result := self._workspace.run(" && ".join(setups), files)).status != 0:
-            raise Unavailable(f"The set-up of '{fault.id}' failed: {result.output.strip()}")
+        result = self._workspace.run(f"{' && '.join(setups)} || exit 1; {self._health_check()}", files)
+        if (result.status or 0) - NONE_FIXED in range(1, len(self._problems) + 1):
+            raise InputError(f"The check of '{fault.id}' passes straight after its set-up, so nothing is broken.")
+        if result.status != NONE_FIXED:
+            raise Unavailable(f"The set-up of '{fault.id}' failed: {result.output.strip() or 'no output'}")
         self._history: list[str] = []  # the commands since the error last changed
         self._error, self._output, self._progress = self._problems[0].error, "", 0.0
         return self._error
@@ -177,8 +181,17 @@ class Devops(Env):
         notes = ["(output cut)"] * result.cut + ["(stopped: out of time)"] * (result.status is None)
         return "\n".join([result.output.rstrip(), *notes]).lstrip("\n")
 
+    def _health_check(self) -> str:
+        """It is sent afresh each time and answers by its exit status, so no command can edit it or speak for it."""
+        checks = enumerate(problem.check for problem in self._problems)
+        lines = [f"({check}\n) >/dev/null 2>&1 || exit {NONE_FIXED + index}" for index, check in checks]
+        return "; ".join([*lines, f"exit {NONE_FIXED + len(lines)}"])
+
     def _count_fixed(self) -> int:
-        """Run the health check. It is sent afresh each time and is no file, so no command can edit it."""
         assert self._workspace
-        checks = (f"({problem.check}\n) >/dev/null 2>&1 && printf +" for problem in self._problems)
-        return self._workspace.run("exec 2>/dev/null; " + " && ".join(checks)).output.count("+")
+        status = self._workspace.run(self._health_check()).status
+        if status is not None and 0 <= status - NONE_FIXED <= len(self._problems):
+            return status - NONE_FIXED
+        if self.action_pattern:
+            raise Unavailable("The health check did not finish.")
+        return 0  # free commands can stall or kill the check, which must not spare the agent its loss

@@ -22,6 +22,8 @@ PRELUDE = (
     f'{shlex.quote(str(UV))} -q --offline --no-config --cache-dir .cache pip "$@" '
     f"--target lib --python {shlex.quote(str(PYTHON))} 2>&1); "
     'set -- $?; [ -z "$said" ] || echo "$said" | head -n 1; return $1; }; '
+    # uv's threads use up a varying number of ids, so a guess would hit the shell's own only now and then.
+    'kill() { [ "$1" -eq $$ ] 2>/dev/null && set -- 9999999; command kill "$@"; }; '
 )
 
 
