@@ -74,6 +74,7 @@ class TrainOptions(Options):
     epochs: int = _option(1, "updates on each step's episodes", ge=1)
     clip: float = _option(0.2, "how far the probability ratio may move from 1 over those updates", gt=0)
     kl: float = _option(0.0, "weight of the KL divergence from the policy at the first reward step", ge=0)
+    average: int = _option(8, "the result is a running mean of the weights over about this many last steps", ge=1)
     pattern_weight: float = _option(0.1, "weight of the loss that teaches the action pattern itself", ge=0)
 
     promote_at: float = _option(0.8, "the share solved that opens the next level", ge=0, le=1)

@@ -51,9 +51,8 @@ def load_network(source: str, options: ModelOptions, lora_rank: int | None = Non
         model, missing = loaded[0], sorted(loaded[1]["missing_keys"])
         if missing:  # transformers fills them in at random
             raise InputError(f"The model '{base}' lacks the weights {missing[0]}. Give a whole causal language model.")
-        tokenizer = AutoTokenizer.from_pretrained(
-            source if (folder / "tokenizer_config.json").is_file() else base, **hub
-        )
+        own_tokenizer = (folder / "tokenizer_config.json").is_file()
+        tokenizer = AutoTokenizer.from_pretrained(source if own_tokenizer else base, **hub)
         if adapted:
             model = PeftModel.from_pretrained(model, source, is_trainable=bool(lora_rank))
     except (OSError, ValueError, SafetensorError) as error:

@@ -38,7 +38,7 @@ class Network:
         cache_bytes = self._probe()
         self.cache_budget = int(memory * 2**30 / cache_bytes)
         self.forest_budget = int(memory * 2**30 / self._activation_bytes()) if self.trainable else self.cache_budget
-        self.heap = Heap(1.8 * memory * 2**30)
+        self.heap = Heap(1.4 * memory * 2**30)
 
     def hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None = None) -> Tensor:
         """The last hidden states [nodes, width] of the branches' new nodes, which must be consecutive.

@@ -69,6 +69,7 @@ class Sampler:
         prompts = [request.prompt for request in requests]
         for part in split(prompts, self.network.cache_budget, sampling.max_new_tokens):
             self._make_room([prompts[index] for index in part], len(part) * sampling.max_new_tokens)
+            self.network.heap.tidy()  # what the backward pass left would come on top of the cache
             live = [rows[index] for index in part]
             while live := [row for row in live if self._has_choice(row, sampling)]:
                 self._compute(live)

@@ -38,5 +38,5 @@ class Optimizer:
         for path, value in state.items():
             name, _, key = path.rpartition("/")
             if name:
-                self._inner.state[self._parameters[name]][key] = value.clone()
+                self._inner.state[self._parameters[name]][key] = value
         self.updates = int(state["updates"])

@@ -60,7 +60,7 @@ def latest(folder: Path) -> Checkpoint | None:
 def _read(path: Path) -> Checkpoint:
     with safe_open(path, "pt") as file:
         header = json.loads((file.metadata() or {}).get("drillyard", ""))
-        flat = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # it is not iterable
+        flat = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118  # it is not iterable
     if _checksum(flat) != header["checksum"]:
         raise SafetensorError("its checksum does not match")
     tensors: dict[str, dict[str, Tensor]] = {}

@@ -67,9 +67,7 @@ def _require_unchanged(saved: dict[str, Any], given: dict[str, Any]) -> None:
     """The verdict pairs `before` with `after`, which must be plays of one environment."""
     for key, value in given.items():
         if key not in saved or not (saved[key] == value or any(config.withheld(saved[key], key))):
-            raise InputError(
-                f"A run keeps its environment, so '{key}' cannot change. Start a new run with --model RUN."
-            )
+            raise InputError(f"'{key}' cannot change within a run. Start a new one from it, with --model RUN.")
 
 
 def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
@@ -85,10 +83,8 @@ def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
         raise InputError("The verdict needs tasks that training never sees. Pass --split test or validation.")
     if options.min_new_tokens > options.max_new_tokens:
         raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
-    settled = {"model": model_source(options.model), "warm_start": warm_start, "steps": steps}
-    return options.model_copy(
-        update=settled | {"store": options.store and lasting_url(options.store), "episodes": None, "out": None}
-    )
+    places = {"model": model_source(options.model), "store": options.store and lasting_url(options.store), "out": None}
+    return options.model_copy(update=places | {"warm_start": warm_start, "steps": steps, "episodes": None})
 
 
 def _rehearse(setting: Setting, options: TrainOptions) -> list[Episode]:

@@ -46,9 +46,8 @@ def start(options: TrainOptions, rehearsal: Sequence[Episode]) -> tuple[TrainOpt
     if options.precision == "auto":
         options = options.model_copy(update={"precision": "float32" if options.full else best_precision()})
     network = load(options)
-    if (
-        rank := network.lora_rank or options.lora_rank
-    ) != options.lora_rank and "lora_rank" in options.model_fields_set:
+    rank = network.lora_rank or options.lora_rank
+    if rank != options.lora_rank and "lora_rank" in options.model_fields_set:
         raise InputError(f"The model is an adapter of rank {rank}, which goes on training. Leave out --lora-rank.")
     for episode in played(rehearsal):  # a task that does not fit the context
         network.chat.prompt(replace(episode, turns=()), options.max_new_tokens)
@@ -71,7 +70,8 @@ class Trainer:
         self.curriculum = Curriculum(setting.levels, options.promote_at, options.promote_window, opened)
         batch = min(options.parallel, options.tasks_per_step * options.group_size)
         self.batches = replace(setting.arena, parallel=batch)
-        self.reference: dict[str, Tensor] | None = None
+        self.reference: dict[str, Tensor] = {}
+        self.average: dict[str, Tensor] = {}
         self.step = self.saved = 0
         self._restore()
         self.store.drop_after(self.step)
@@ -85,6 +85,7 @@ class Trainer:
             if self.warm:
                 plays["warm"] = self._evaluate("warm", self.warm)
             self._advance(self.total)
+            self.network.assign(self.average or self.network.weights())
             with replacing(self.run.path / ("model" if self.options.full else "adapter")) as draft:
                 self.network.save(draft)
             plays["after"] = self._evaluate("after", self.total)
@@ -145,6 +146,11 @@ class Trainer:
         groups = [played(episodes[start : start + size]) for start in range(0, len(episodes), size)]
         learned = grpo.learn(self.network, groups, self.options, self.reference, self._update)
         self.curriculum = self.curriculum.after(episodes)
+        # Small batches make the weights swing about their trend, and the mean holds still. A young run changes too
+        # fast for a long one.
+        span = min(self.options.average, max((self.step + 1 - self.warm) / 4, 1))
+        weights = self.network.weights()
+        self.average = {name: self.average.get(name, now).lerp(now, 1 / span) for name, now in weights.items()}
         return learned | {"level": self.curriculum.levels[self.curriculum.opened - 1]}
 
     def _update(self) -> float:
@@ -212,8 +218,8 @@ class Trainer:
 
     def _save(self) -> None:
         state = {"opened": self.curriculum.opened, "recent": list(self.curriculum.recent)}
-        tensors = {"weights": self.network.weights(), "optimizer": self.optimizer.state()}
-        checkpoint = checkpoints.Checkpoint(self.step, state, tensors | {"reference": self.reference or {}})
+        tensors = {"weights": self.network.weights(), "optimizer": self.optimizer.state(), "average": self.average}
+        checkpoint = checkpoints.Checkpoint(self.step, state, tensors | {"reference": self.reference})
         checkpoints.save(self.run.checkpoints, checkpoint, self.options.keep_checkpoints)
         self.saved = self.step
 
@@ -230,6 +236,7 @@ class Trainer:
         self.reference = {
             name: value.clone() for name, value in checkpoint.tensors.get("reference", {}).items()
         } or None
+        self.average = dict(checkpoint.tensors.get("average", {}))
         self.curriculum = replace(self.curriculum, **checkpoint.state)
 
     @contextmanager

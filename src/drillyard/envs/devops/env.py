@@ -75,12 +75,13 @@ class Devops(Env):
     faults: Sequence[Fault | Chain] = FAULTS
     commands: Sequence[str] = COMMANDS  # the alternatives of the action pattern
     defaults: ClassVar[Mapping[str, Any]] = {
-        "warm_start": 15,
+        "warm_start": 14,
         "warm_episodes": 12,
-        "steps": 42,
+        "steps": 40,
         "tasks_per_step": 10,
         "group_size": 5,
-        "learning_rate": 2e-4,
+        "learning_rate": 2.5e-4,
+        "temperature": 1.2,
         "max_new_tokens": 28,
     }
 
