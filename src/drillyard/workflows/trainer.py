@@ -233,9 +233,7 @@ class Trainer:
         self.step = self.saved = checkpoint.step
         self.network.assign(checkpoint.tensors["weights"])
         self.optimizer.restore(checkpoint.tensors["optimizer"])
-        self.reference = {
-            name: value.clone() for name, value in checkpoint.tensors.get("reference", {}).items()
-        } or None
+        self.reference = dict(checkpoint.tensors.get("reference", {}))
         self.average = dict(checkpoint.tensors.get("average", {}))
         self.curriculum = replace(self.curriculum, **checkpoint.state)
 

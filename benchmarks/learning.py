@@ -1,0 +1,79 @@
+"""The long learning runs, through the command line, each with its time and peak memory.
+
+    python benchmarks/learning.py [--seeds 0 1 2] [--keep FOLDER] [devops] [rewards-alone] [guess]
+
+It fails where a run learns less than it should. Time and memory are reported and not judged.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from drillyard.report.words import summary
+
+
+def first_level(evaluation):
+    return evaluation["levels"]["1"]["success"]
+
+
+def devops(report):
+    return {
+        "level 1 at 90%": first_level(report["after"]) >= 0.9,
+        "all levels at 70%": report["after"]["success"] >= 0.7,
+        "within 10 points without the pattern": report["without_pattern"]["success"]
+        >= report["after"]["success"] - 0.1,
+        "a gain from the reward steps": report["gain_after_warm"]["interval"][0] > 0,
+    }
+
+
+def rewards_alone(report):
+    return {"50 points on level 1": first_level(report["after"]) - first_level(report["before"]) >= 0.5}
+
+
+def guess(report):
+    return {"a gain": report["gain"]["interval"][0] > 0}
+
+
+RUNS = {
+    "devops": (["devops"], devops),
+    "rewards-alone": (["devops", "--warm-start=0"], rewards_alone),
+    "guess": ([f"{Path(__file__).parents[1]}/examples/guess.py:Guess"], guess),
+}
+
+
+def run(name, seed, folder):
+    """Returns the targets that were missed."""
+    (arguments, targets), out = RUNS[name], Path(folder, f"{name}-{seed}")
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "drillyard", "train", *arguments, f"--seed={seed}", f"--out={out}"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        progress = process.stderr.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(progress)
+    print(f"\n{name}, seed {seed}: {time.perf_counter() - started:.0f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
+    report = json.loads((out / "report.json").read_text())
+    print(*summary(report), sep="\n", flush=True)
+    return [f"{name}, seed {seed}: {target}" for target, held in targets(report).items() if not held]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("runs", nargs="*", default=list(RUNS), help=f"any of {', '.join(RUNS)}")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--keep", help="a folder to keep the runs in")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.keep or scratch
+        missed = [miss for name in arguments.runs for seed in arguments.seeds for miss in run(name, seed, folder)]
+    if missed:
+        raise SystemExit("\n".join(["Missed:", *missed]))
+
+
+if __name__ == "__main__":
+    main()
