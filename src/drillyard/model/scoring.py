@@ -57,6 +57,7 @@ def score(network: Network, samples: Sequence[Sample], temperature: float, loss:
                     )
             hidden = network.hidden(forest, [branch for branch in branches if len(branch)])
             hidden = hidden[[node for node, _, _ in places]]
+            network.heap.tidy()
 
             # Each chunk of logits is differentiated down to the hidden states and freed before the next is made.
             ordered, size, gradients = list(places.items()), max(CELLS // network.vocabulary, 1), []
@@ -69,6 +70,7 @@ def score(network: Network, samples: Sequence[Sample], temperature: float, loss:
                     assert states.grad is not None
                     gradients.append(states.grad)
             if gradients:
+                network.heap.tidy()
                 hidden.backward(torch.cat(gradients))
             network.heap.tidy()
     return logprobs
