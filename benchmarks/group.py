@@ -1,6 +1,6 @@
 """One GRPO step on shared prompts, in drillyard and in TRL.
 
-    python benchmarks/group.py [--steps 3] [--peers bfloat16:4 float32:8]
+    python benchmarks/group.py [--steps 2] [--peers bfloat16:4 float32:8]
 
 Each side runs in a process of its own, one after the other, so that peak memory is its own. Keep the machine idle.
 """
@@ -124,7 +124,7 @@ def measure(side, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2)
     peers = ["bfloat16:2", "bfloat16:8", "float32:4"]
     parser.add_argument("--peers", nargs="*", default=peers, help="TRL's settings, each as PRECISION:BATCH")
     parser.add_argument("--side", help=argparse.SUPPRESS)

@@ -22,7 +22,7 @@ class ModelOptions(BaseModel):
     top_p: float = _option(1.0, "sample among the likeliest tokens that make up this share", gt=0, le=1)
     context: int = _option(4096, "tokens of prompt and reply together; old turns are left out to fit", ge=2)
     precision: Precision = _option("auto", "auto is bfloat16 where the processor has it, else float32")
-    memory: float = _option(1.0, "gigabytes for activations, and for the sampler's cache", gt=0, le=1024)
+    memory: float | None = _option(None, "gigabytes of activations or cache; 1, or 0.7 in float32", gt=0, le=1024)
     trust_remote_code: bool = _option(False, "run code that comes with the model")
 
 

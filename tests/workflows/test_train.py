@@ -203,3 +203,11 @@ def test_what_only_the_model_can_refuse_leaves_no_run_behind(quick, tmp_path):
     with pytest.raises(InputError, match="adapter of rank 2"):
         drillyard.train(Echo, model=quick["out"], out=tmp_path / "next", lora_rank=4)
     assert not (tmp_path / "next").exists()
+
+
+def test_an_environment_can_have_other_defaults_without_a_warm_start(quick, tmp_path):
+    class Tuned(Echo):
+        defaults = {"steps": 1, "warm_start": 1, "without_warm_start": {"steps": 2}}  # noqa: RUF012
+
+    assert drillyard.train(Tuned, **quick | {"steps": None})["steps"] == 1
+    assert drillyard.train(Tuned, **quick | {"steps": None, "out": tmp_path / "b"}, warm_start=0)["steps"] == 2

@@ -28,6 +28,7 @@ from drillyard.model.kernels import best_precision
 from drillyard.model.network import Network
 from drillyard.options import ModelOptions
 
+MEMORY = {"bfloat16": 1.0, "float32": 0.7}  # gigabytes; either way the default model then trains within 4
 ROUTERS = {"gate", "router"}  # of mixture-of-experts layers
 
 
@@ -70,7 +71,7 @@ def load_network(source: str, options: ModelOptions, lora_rank: int | None = Non
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or options.context
     stops = model.generation_config.eos_token_id
     chat = Chat(tokenizer, min(limit, options.context), stops if isinstance(stops, list) else [stops])
-    return Network(model, chat, options.memory)
+    return Network(model, chat, options.memory or MEMORY[precision])
 
 
 def _base_of(folder: Path) -> str | None:

@@ -36,6 +36,8 @@ class Scores:
 
 Objective = Callable[[Scores], Tensor]  # a loss for each target
 _Place = tuple[int, bytes | None, bytes | None]  # a node, with its allowed set and its support
+_Targets = list[tuple[int, int]]  # each one's number in the batch, and its token
+_Places = Sequence[tuple[_Place, _Targets]]
 
 
 def score(network: Network, samples: Sequence[Sample], temperature: float, loss: Objective | None = None) -> Tensor:
@@ -43,40 +45,43 @@ def score(network: Network, samples: Sequence[Sample], temperature: float, loss:
     offsets = [0, *accumulate(len(sample.positions) for sample in samples)]
     logprobs = torch.empty(offsets[-1])
     inputs = [sample.ids[: sample.positions[-1]] for sample in samples]
-    with torch.set_grad_enabled(loss is not None):
-        for part in split(inputs, network.forest_budget, share=network.shares):
-            forest = Forest()
-            branches = [forest.grow(inputs[index]) for index in part]
-            # Samples share the logits at a place, but each keeps its own loss there: clipped losses do not add up.
-            places: dict[_Place, list[tuple[int, int]]] = {}
-            for index, branch in zip(part, branches, strict=True):
-                for offset, draw in enumerate(samples[index].draws):
-                    node = int(branch.path[samples[index].positions[offset] - 1])
-                    places.setdefault((node, draw.allowed, draw.support), []).append(
-                        (offsets[index] + offset, draw.token)
-                    )
+    for part in split(inputs, network.forest_budget, share=network.shares):
+        forest = Forest()
+        branches = [forest.grow(inputs[index]) for index in part]
+        # Samples share the logits at a place, but each keeps its own loss there: clipped losses do not add up.
+        places: dict[_Place, _Targets] = {}
+        for index, branch in zip(part, branches, strict=True):
+            targets = zip(samples[index].positions, samples[index].draws, strict=True)
+            for number, (position, draw) in enumerate(targets, offsets[index]):
+                place = (int(branch.path[position - 1]), draw.allowed, draw.support)
+                places.setdefault(place, []).append((number, draw.token))
+        with torch.set_grad_enabled(loss is not None):
             hidden = network.hidden(forest, [branch for branch in branches if len(branch)])
             hidden = hidden[[node for node, _, _ in places]]
-            network.heap.tidy()
-
-            # Each chunk of logits is differentiated down to the hidden states and freed before the next is made.
-            ordered, size, gradients = list(places.items()), max(CELLS // network.vocabulary, 1), []
-            for start in range(0, len(ordered), size):
-                states = hidden[start : start + size].detach().requires_grad_(loss is not None)
-                scores = _scores(network.logits(states), ordered[start : start + size], temperature)
+            for scores in _through_head(network, hidden, list(places.items()), temperature, loss):
                 logprobs[scores.index] = scores.logprob.detach()
-                if loss:
-                    loss(scores).sum().backward()
-                    assert states.grad is not None
-                    gradients.append(states.grad)
-            if gradients:
-                network.heap.tidy()
-                hidden.backward(torch.cat(gradients))
-            network.heap.tidy()
+        network.heap.tidy()
     return logprobs
 
 
-def _scores(logits: Tensor, places: Sequence[tuple[_Place, list[tuple[int, int]]]], temperature: float) -> Scores:
+def _through_head(
+    network: Network, hidden: Tensor, places: _Places, temperature: float, loss: Objective | None
+) -> list[Scores]:
+    """Each chunk of logits is differentiated down to the hidden states [places, width] and freed before the next."""
+    size, chunks, gradients = max(CELLS // network.vocabulary, 1), [], []
+    for start in range(0, len(places), size):
+        states = hidden[start : start + size].detach().requires_grad_(loss is not None)
+        chunks.append(_scores(network.logits(states), places[start : start + size], temperature))
+        if loss:
+            loss(chunks[-1]).sum().backward()
+            assert states.grad is not None
+            gradients.append(states.grad)
+    if loss:
+        hidden.backward(torch.cat(gradients))
+    return chunks
+
+
+def _scores(logits: Tensor, places: _Places, temperature: float) -> Scores:
     targets = [(row, index, token) for row, (_, members) in enumerate(places) for index, token in members]
     rows, index, tokens = torch.tensor(targets).unbind(1)
     allowed, support = [place[1] for place, _ in places], [place[2] for place, _ in places]

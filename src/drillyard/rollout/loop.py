@@ -16,7 +16,7 @@ from drillyard.records import Action, Episode, Outcome, Reply, Task, Turn
 from drillyard.rollout.instance import Instance, Rules
 
 MALFORMED = "That reply is not in the required format."
-TRIES = 8
+TRIES = 8  # at making the first instance
 GRACE = 2.0  # seconds for environments to close when the loop ends in an error
 
 Watcher = Callable[[Episode], None]

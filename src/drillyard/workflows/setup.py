@@ -49,13 +49,7 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
         raise InputError("Name an environment, such as devops or file.py:Class.")
     name, cls = find(os.fspath(env) if isinstance(env, os.PathLike) else env)
 
-    if not isinstance(cls.defaults, Mapping):
-        raise InputError(f"{cls.__name__}.defaults must be a dict of training options.")
-    defaults = _merge(TrainOptions, [cls.defaults])
-    layers = [{key: defaults[key] for key in defaults if key in kind.model_fields and key not in _for_training(kind)}]
-    values = _merge(kind, [*layers, file, given])
-    if values.get("smoke") is True:
-        values = _merge(kind, [*layers, SMOKE | {"warm_start": int(cls.expert is not Env.expert)}, file, given])
+    values = _merge(kind, [*_defaults(kind, cls, _merge(kind, [file, given])), file, given])
     for key in config.withheld(values):
         flag = f"-e {key.split('.')[1]}=..." if key.startswith("env_options.") else f"--{key}"
         raise InputError(f"'{key}' was not saved, because it may be a secret or is no TOML value. Pass {flag} again.")
@@ -75,9 +69,18 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
     return Setting(arena, levels, rules.knows_success), options
 
 
-def _for_training(kind: type[Options]) -> set[str]:
-    """Names that mean one thing in training and another in evaluation."""
-    return set() if kind is TrainOptions else {"temperature", "top_p", "episodes", "out"}
+def _defaults(kind: type[Options], cls: type[Env], chosen: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The layers under what the user has chosen."""
+    if not isinstance(cls.defaults, Mapping):
+        raise InputError(f"{cls.__name__}.defaults must be a dict of training options.")
+    own = dict(cls.defaults)
+    cold = own.pop("without_warm_start", {})
+    own = _merge(TrainOptions, [own])
+    if kind is not TrainOptions:  # these names mean something else in evaluation
+        return [{key: own[key] for key in own.keys() & kind.model_fields.keys() - {"temperature", "top_p", "episodes"}}]
+    if chosen.get("smoke"):
+        return [own, SMOKE | {"warm_start": int(cls.expert is not Env.expert)}]
+    return [own, cold] if chosen.get("warm_start") in (0, "0") else [own]
 
 
 def _merge(kind: type[Options], layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -83,6 +83,7 @@ class Devops(Env):
         "learning_rate": 2.5e-4,
         "temperature": 1.2,
         "max_new_tokens": 28,
+        "without_warm_start": {"steps": 54},
     }
 
     def __init__(
