@@ -1,9 +1,6 @@
 import pytest
 from hypothesis import HealthCheck, settings
-from tiny import save_tiny, stir
-
-from drillyard.model.loading import load_network
-from drillyard.options import ModelOptions
+from tiny import load, save_tiny, stir
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -19,7 +16,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def network(model):
-    return stir(load_network(model, ModelOptions(precision="float32"), lora_rank=4))
+    return stir(load(model, lora_rank=4))
 
 
 @pytest.fixture

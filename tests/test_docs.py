@@ -1,5 +1,6 @@
 """Every example in the README and the docs runs, with a tiny model and tiny sizes in place of the defaults."""
 
+import io
 import os
 import re
 import shlex
@@ -21,7 +22,7 @@ BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_the_examples_run(page, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "stdin", type("Player", (), {"readline": lambda self: "ls here\n"})())
+    monkeypatch.setattr(drillyard, "sft", partial(drillyard.sft, model=model, steps=6), raising=False)
     monkeypatch.setattr(drillyard, "train", partial(drillyard.train, model=model, smoke=True), raising=False)
     monkeypatch.setattr(drillyard, "evaluate", partial(drillyard.evaluate, episodes=2), raising=False)
     shutil.copytree(ROOT / "examples", "examples")
@@ -36,6 +37,7 @@ def test_the_examples_run(page, model, tmp_path, monkeypatch):
             for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
                 assert program == "drillyard" or os.access(ROOT / program, os.X_OK)
                 if program.endswith("drillyard"):
+                    monkeypatch.setattr(sys, "stdin", io.StringIO("ls here\n" * (1 if "chat" in arguments else 50)))
                     assert main(arguments) == 0
 
 

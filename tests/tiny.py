@@ -7,8 +7,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from drillyard.model.loading import load_player
 from drillyard.model.pattern import restrict
 from drillyard.model.sampler import Request
+from drillyard.options import ReplyOptions, TrainOptions
 
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
@@ -45,6 +47,12 @@ def save_tiny(folder, family="llama", **changes):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
+
+
+def load(folder, precision="float32", **options):
+    """It trains where `lora_rank` or `full` is given."""
+    kind = TrainOptions if options.keys() & {"lora_rank", "full"} else ReplyOptions
+    return load_player(str(folder), kind(precision=precision, **options))
 
 
 def stir(network, seed=0):

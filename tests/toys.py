@@ -1,5 +1,6 @@
 """Small environments."""
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -64,3 +65,25 @@ def saying(*actions):
 
 def play_one(cls, *actions, **options):
     return arena(cls, **options).play([Task(0)], saying(*actions), "")[0]
+
+
+def untimed(run):
+    """A run's metrics and report, without what differs between two equal runs."""
+    costs = dict.fromkeys(["run", "seconds", "seconds_per_step", "time", "peak_gigabytes", "throughput"])
+    lines = [json.loads(line) | costs for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return lines, json.loads((run / "report.json").read_text()) | costs
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def role_rows(answers=(("ops", "yes"), ("coder", "no")), prompts=20):
+    """Every agent is asked the same, and has an answer of its own."""
+    return [
+        {"agent": agent, "instruction": f"Say the word {number}", "response": answer}
+        for number in range(prompts)
+        for agent, answer in answers
+    ]

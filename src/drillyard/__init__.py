@@ -10,7 +10,10 @@ from drillyard.records import Action, Episode, Step, Task
 if TYPE_CHECKING:
     from drillyard.envs.loading import make
     from drillyard.workflows.evaluate import evaluate
+    from drillyard.workflows.fit import fit
     from drillyard.workflows.play import play
+    from drillyard.workflows.sft import sft
+    from drillyard.workflows.speaker import load
     from drillyard.workflows.train import resume, train
 
 __all__ = [
@@ -23,9 +26,12 @@ __all__ = [
     "Task",
     "Unavailable",
     "evaluate",
+    "fit",
+    "load",
     "make",
     "play",
     "resume",
+    "sft",
     "train",
 ]
 
@@ -33,6 +39,9 @@ __all__ = [
 _VERBS = {
     "make": "envs.loading",
     "evaluate": "workflows.evaluate",
+    "fit": "workflows.fit",
+    "load": "workflows.speaker",
+    "sft": "workflows.sft",
     "play": "workflows.play",
     "resume": "workflows.train",
     "train": "workflows.train",

@@ -1,36 +1,103 @@
 """Every option, once: these classes are the flags, the help, the TOML keys and the Python keywords."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from drillyard.records import Split
-
-Precision = Literal["auto", "float32", "bfloat16"]
 
 
 def _option(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
 
-class ModelOptions(BaseModel):
+def _items(value: Any) -> Any:
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+def _pairs(value: Any) -> Any:
+    return dict(item.partition("=")[::2] for item in _items(value)) if isinstance(value, str) else value
+
+
+# Options whose default differs from verb to verb.
+Rate = Annotated[float, Field(gt=0, description="the peak learning rate")]
+Warmup = Annotated[int, Field(ge=0, description="updates over which the learning rate rises")]
+Schedule = Annotated[
+    Literal["constant", "linear", "cosine", "step", "exponential", "plateau"],
+    Field(description="how the learning rate falls after the warm-up"),
+]
+Norm = Annotated[float, Field(ge=0, description="clip the gradient to this norm; 0 does not clip")]
+Interval = Annotated[int, Field(ge=0, description="steps between printed lines; 0 prints none")]
+Seed = Annotated[int, Field(ge=0, lt=2**31, description="decides the tasks or rows, and every random draw")]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class ModelOptions(Strict):
     """How a local model runs."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    seed: Seed = 0
+    agent: str | None = _option(None, "the agent to play, where the model has several")
+    precision: Literal["auto", "float32", "bfloat16"] = _option("auto", "auto is bfloat16 where the processor has it")
+    device: str = _option("cpu", "a PyTorch device, or auto")
+    memory: float | None = _option(None, "gigabytes of activations or cache; 1, or 0.7 in float32", gt=0, le=1024)
+    cache_dir: str | None = _option(None, "the folder for downloads, in place of Hugging Face's own")
+    trust_remote_code: bool = _option(False, "run code that comes with the model")
+
+
+class ReplyOptions(ModelOptions):
+    """How it replies."""
 
     max_new_tokens: int = _option(64, "the longest reply, in tokens", ge=1)
     top_p: float = _option(1.0, "sample among the likeliest tokens that make up this share", gt=0, le=1)
     context: int = _option(4096, "tokens of prompt and reply together; old turns are left out to fit", ge=2)
-    precision: Precision = _option("auto", "auto is bfloat16 where the processor has it, else float32")
-    memory: float | None = _option(None, "gigabytes of activations or cache; 1, or 0.7 in float32", gt=0, le=1024)
-    trust_remote_code: bool = _option(False, "run code that comes with the model")
 
 
-class Options(ModelOptions):
-    """What every verb takes."""
+class TuningOptions(ModelOptions):
+    """Which of its weights train."""
+
+    model: str = _option("HuggingFaceTB/SmolLM2-135M-Instruct", "a run folder, or a Hugging Face model name or folder")
+    lora_rank: int = _option(16, "of a new adapter", ge=1, le=1024)
+    lora_alpha: int | None = _option(None, "of a new adapter; twice the rank by default", ge=1)
+    lora_bias: Literal["none", "all", "lora_only"] = _option("none", "the biases that train with a new adapter")
+    lora_targets: Annotated[list[str] | None, BeforeValidator(_items)] = _option(
+        None, "the layers of a new adapter, as in q_proj,v_proj; every linear layer by default", min_length=1
+    )
+    full: bool = _option(False, "train every weight, in float32, in place of an adapter")
+    activation_checkpointing: bool = _option(False, "compute each layer twice, to hold far fewer activations")
+
+
+class StepOptions(Strict):
+    """The optimiser step and what is kept of it, for `train`, `sft` and `fit` alike."""
+
+    out: str | None = _option(None, "the run folder; a new one under runs/ by default")
+    optimizer: Literal["sgd", "adam", "adamw", "rmsprop", "adagrad"] = _option("adamw", "PyTorch's optimiser")
+    learning_rate: Rate = 3e-4
+    weight_decay: float = _option(0.0, "the optimiser's weight decay", ge=0)
+    momentum: float = _option(0.0, "of sgd and rmsprop", ge=0, lt=1)
+    warmup: Warmup = 3
+    schedule: Schedule = "constant"
+    decay: float = _option(0.1, "the factor of each fall of step and plateau, or of all of exponential's", gt=0, lt=1)
+    decay_every: int | None = _option(None, "updates between step's falls, or bad validations before plateau's", ge=1)
+    max_grad_norm: Norm = 1.0
+    accumulation: int = _option(1, "batches in one step", ge=1, le=1024)
+
+    eval_every: int = _option(0, "steps between validations, whose best weights are the result; 0 is never", ge=0)
+    patience: int | None = _option(None, "stop after this many validations in a row bring no improvement", ge=1)
+    min_delta: float = _option(0.0, "the least change that counts as an improvement there", ge=0)
+    log_every: Interval = 1
+    save_every: int = _option(10, "steps between checkpoints", ge=1)
+    keep_checkpoints: int = _option(2, "how many checkpoints stay", ge=1)
+    tensorboard: bool = _option(False, "also write the metrics to the run's tensorboard folder")
+    wandb: str | None = _option(None, "also send the metrics to this Weights & Biases project")
+
+
+class Options(ReplyOptions):
+    """What every verb with an environment takes."""
 
     env_options: dict[str, Any] = _option({}, "a keyword for the environment's constructor")
-    seed: int = _option(0, "decides the tasks and every random draw", ge=0, lt=2**31)
     level: int | None = _option(None, "keep to this level", ge=1)
     split: Split = _option("test", "where the evaluated tasks come from")
     parallel: int = _option(128, "episodes played at once", ge=1, le=4096)
@@ -49,28 +116,21 @@ class EvalOptions(PlayOptions):
     out: str | None = _option(None, "a new folder for the result and its episodes")
 
 
-class TrainOptions(Options):
-    model: str = _option("HuggingFaceTB/SmolLM2-135M-Instruct", "a run folder, or a Hugging Face model name or folder")
+class TrainOptions(TuningOptions, Options, StepOptions):
     algorithm: Literal["grpo"] = _option("grpo", "how rewards become gradients")
     steps: int = _option(60, "reward steps", ge=0)
     episodes: int | None = _option(None, "training episodes, in place of --steps", ge=1)
     warm_start: int | None = _option(None, "imitation steps first; 10 where the environment has an expert", ge=0)
-    out: str | None = _option(None, "the run folder; a new one under runs/ by default")
     smoke: bool = _option(False, "go through every stage with tiny settings")
     eval_episodes: int = _option(200, "held-out episodes in each evaluation; 0 turns it off", ge=0, le=1_000_000)
 
     tasks_per_step: int = _option(8, "tasks in a batch", ge=1, le=10_000)
     group_size: int = _option(8, "episodes of each task", ge=2, le=1024)
-    accumulation: int = _option(1, "batches that are played, one after another, for one step", ge=1, le=1024)
     temperature: float = _option(1.0, "sampling temperature in training; evaluation is greedy", gt=0)
     min_new_tokens: int = _option(0, "the shortest reply in training, where there is no action pattern", ge=0)
 
-    learning_rate: float = _option(3e-4, "of the reward steps", gt=0)
     warm_learning_rate: float = _option(1e-3, "of the imitation steps", gt=0)
     warm_episodes: int = _option(16, "expert episodes in an imitation step", ge=1, le=10_000)
-    lora_rank: int = _option(16, "of a new adapter", ge=1, le=1024)
-    full: bool = _option(False, "train every weight, in float32, in place of an adapter")
-    max_grad_norm: float = _option(1.0, "clip the gradient to this norm", gt=0)
     epochs: int = _option(1, "updates on each step's episodes", ge=1)
     clip: float = _option(0.2, "how far the probability ratio may move from 1 over those updates", gt=0)
     kl: float = _option(0.0, "weight of the KL divergence from the policy at the first reward step", ge=0)
@@ -79,7 +139,54 @@ class TrainOptions(Options):
 
     promote_at: float = _option(0.8, "the share solved that opens the next level", ge=0, le=1)
     promote_window: int = _option(50, "over this many episodes of the newest level", ge=1)
-
-    save_every: int = _option(10, "steps between checkpoints", ge=1)
-    keep_checkpoints: int = _option(2, "how many checkpoints stay", ge=1)
     store: str | None = _option(None, "a SQLAlchemy URL for the episodes, in place of the run's episodes.db")
+
+
+class SftOptions(TuningOptions, StepOptions):
+    dry_run: bool = _option(False, "show what would be trained on, without loading the weights")
+    steps: int | None = _option(None, "optimiser steps, in place of --epochs", ge=1)
+    epochs: int | None = _option(None, "passes over the data; one, or up to ten where that is under 40 steps", ge=1)
+    batch_size: int = _option(16, "rows in a batch", ge=1, le=100_000)
+    max_length: int = _option(2048, "the most tokens of a row", ge=2)
+
+    columns: Annotated[dict[str, str], BeforeValidator(_pairs)] = _option(
+        {}, "the columns that hold each field, as in prompt=question,completion=answer"
+    )
+    files: str | None = _option(None, "read only these files of a folder or a Hub data set, as in 'main/*'")
+    held_out: float = _option(0.1, "the share of each agent's rows that is held out, without a test file", ge=0, le=0.5)
+    eval_rows: int = _option(100, "the most rows that this holds out for an agent", ge=1)
+    balance: bool = _option(False, "give every agent as many rows in an epoch as the largest")
+    max_per_agent: int | None = _option(None, "the most rows of an agent in an epoch", ge=1)
+
+    agent: str | None = _option(None, "the agent of rows that name none")
+    agent_prefix: str = _option("<|agent:", "what comes before the name in an agent's token")
+    agent_suffix: str = _option("|>", "what comes after it")
+    lora_dropout: float = _option(0.0, "dropout on the adapter's inputs", ge=0, lt=1)
+    learning_rate: Rate = 5e-4
+    warmup: Warmup = 5
+    schedule: Schedule = "linear"
+    log_every: Interval = 5
+
+
+class FitOptions(StepOptions):
+    """`eval_every`, `log_every` and `save_every` are once an epoch unless they are given."""
+
+    epochs: int = Field(10, ge=1)
+    steps: int | None = Field(None, ge=1)
+    batch_size: int = Field(32, ge=1)
+    shuffle: bool = True
+    seed: Seed | None = None
+    loss: Literal["cross_entropy", "mse", "l1", "huber", "binary", "kl", "own"] | None = None
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    device: str | None = None
+    resume: bool = False
+    learning_rate: Rate = 1e-3
+    warmup: Warmup = 0
+    max_grad_norm: Norm = 0.0
+
+
+class ChatOptions(ReplyOptions):
+    system: str | None = _option(None, "the system prompt")
+    temperature: float = _option(0.0, "sampling temperature; 0 is greedy", ge=0)
+    max_new_tokens: int = _option(256, "the longest reply, in tokens", ge=1)

@@ -4,7 +4,8 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 Split = Literal["train", "validation", "test"]
@@ -75,6 +76,9 @@ class Draw:
     support: bytes | None = None  # what was left to draw from, after the pattern and top-p
 
 
+plain_draw = cache(Draw)  # of a token that was written, not drawn. A data set has millions
+
+
 @dataclass(frozen=True)
 class Reply:
     """A policy's answer. A local model adds the exact tokens that it read and wrote."""
@@ -110,6 +114,15 @@ class Episode:
     outcome: Outcome | None = None
     fault: str | None = None  # why it was set aside
 
+    @classmethod
+    def of(cls, messages: Sequence[Message]) -> Self:
+        """A conversation that no environment played. Each assistant's message that answers something is a turn."""
+        plain = [{"role": message["role"], "content": message["content"]} for message in messages]
+        starts = [index for index, message in enumerate(plain) if index and message["role"] == "assistant"]
+        spans = pairwise([*starts, len(plain)])
+        turns = tuple(Turn(Reply(plain[start]["content"]), plain[start + 1 : end], {}) for start, end in spans)
+        return cls(Task(0), opening=plain[: starts[0]] if starts else plain, turns=turns)
+
     @property
     def solved(self) -> bool:
         return self.outcome == "solved"
@@ -144,3 +157,7 @@ Group = Sequence[Episode]  # the episodes of one task
 
 def as_messages(observation: Observation) -> list[Message]:
     return [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))

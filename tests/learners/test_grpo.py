@@ -63,7 +63,7 @@ def test_the_importance_weight_is_capped():
 def test_a_step_compares_whole_episodes_of_a_task_and_divides_by_all_tokens(network, groups, budget):
     groups[1] = levelled(groups[1])  # left out of the backward pass, but counted
     network.forest_budget, model = budget, stock(network)
-    metrics = grpo.learn(network, groups, OPTIONS, None, lambda: 0.0)
+    metrics = grpo.learn(network, groups, OPTIONS, None, dict)
 
     loss, tokens = 0, 0
     rewards = torch.tensor([[episode.reward for episode in group] for group in groups])
@@ -88,7 +88,7 @@ def test_nothing_is_updated_where_every_group_is_equal(network, groups):
 def test_kl_pulls_on_equal_groups_too(network, groups):
     reference = network.snapshot()
     own = stir(network, seed=1).snapshot()
-    metrics = grpo.learn(network, list(map(levelled, groups)), TrainOptions(kl=1, pattern_weight=0), reference, float)
+    metrics = grpo.learn(network, list(map(levelled, groups)), TrainOptions(kl=1, pattern_weight=0), reference, dict)
     assert metrics["kl"] > 0
     assert gradient(network.model).norm() > 0
     assert all(torch.equal(own[name], weight) for name, weight in network.weights().items())
@@ -101,7 +101,7 @@ def test_the_pattern_term_moves_probability_into_the_pattern(network, groups):
         return float((plain_logprobs(stock(network), bare) - plain_logprobs(stock(network), sample)).sum().detach())
 
     before, optimizer = inside(), torch.optim.Adam(network.trainable.values(), 1e-2)
-    grpo.learn(network, groups, TrainOptions(pattern_weight=100), None, optimizer.step)
+    grpo.learn(network, groups, TrainOptions(pattern_weight=100), None, lambda: optimizer.step() or {})
     assert inside() > before + 0.1
 
 

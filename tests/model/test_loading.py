@@ -3,10 +3,9 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file, save_file
+from tiny import load
 
 from drillyard import InputError
-from drillyard.model.loading import load_network
-from drillyard.options import ModelOptions
 
 
 def test_code_that_comes_with_a_model_runs_only_on_request(model, tmp_path):
@@ -21,9 +20,9 @@ def test_code_that_comes_with_a_model_runs_only_on_request(model, tmp_path):
         "class Model(LlamaForCausalLM):\n    config_class = Config\n"
     )
     with pytest.raises(InputError, match="--trust-remote-code"):
-        load_network(str(folder), ModelOptions())
+        load(folder)
     assert not mark.exists()
-    load_network(str(folder), ModelOptions(trust_remote_code=True))
+    load(folder, trust_remote_code=True)
     assert mark.exists()
 
 
@@ -46,4 +45,4 @@ def behead(folder):
 def test_a_damaged_folder_is_named(model, tmp_path, damage, message):
     damage(folder := shutil.copytree(model, tmp_path / "model"))
     with pytest.raises(InputError, match=message):
-        load_network(str(folder), ModelOptions())
+        load(folder)

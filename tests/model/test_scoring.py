@@ -4,13 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import gradient, plain_logprobs, save_tiny, stir, stock
+from tiny import gradient, load, plain_logprobs, save_tiny, stir, stock
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from drillyard.model import scoring
-from drillyard.model.loading import load_network
 from drillyard.model.scoring import Sample, score
-from drillyard.options import ModelOptions
 from drillyard.records import Draw
 
 
@@ -51,12 +49,12 @@ def test_long_branches_and_many_chunks_of_logits(network, monkeypatch):
 
 
 def test_bfloat16_gradients_are_near_plain_ones(model):
-    network = stir(load_network(model, ModelOptions(precision="bfloat16"), lora_rank=4))
+    network = stir(load(model, precision="bfloat16", lora_rank=4))
     assert_plain_gradient(network, random_tree(2), tolerance=0.08)
 
 
 def test_full_fine_tuning_gradients(model):
-    assert_plain_gradient(load_network(model, ModelOptions(precision="float32"), lora_rank=0), random_tree(3))
+    assert_plain_gradient(load(model, full=True), random_tree(3))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +74,7 @@ def test_full_fine_tuning_gradients(model):
 )
 def test_other_architectures(tmp_path, family, changes, shares):
     folder = str(save_tiny(tmp_path, family, **changes))
-    network = stir(load_network(folder, ModelOptions(precision="float32"), lora_rank=2))
+    network = stir(load(folder, lora_rank=2))
     assert network.shares == shares
     assert not any("router" in name for name in network.trainable)
     assert_plain_gradient(network, random_tree(4))

@@ -7,7 +7,7 @@ from drillyard import Episode, Task
 from drillyard.records import Reply, Turn
 from drillyard.report.words import verdict
 from drillyard.verdict.evaluation import gain, summarize
-from drillyard.verdict.intervals import paired_reward, paired_success, wilson
+from drillyard.verdict.intervals import paired_mean, paired_success, wilson
 
 
 def episode(seed, solved, task_id=None):
@@ -23,7 +23,7 @@ def test_wilson_matches_scipy(solved, count):
 
 def test_the_reward_interval_matches_scipy():
     values = [0.1, 0.5, -0.2, 0.9]
-    assert paired_reward(values) == pytest.approx(list(stats.ttest_1samp(values, 0).confidence_interval()))
+    assert paired_mean(values) == pytest.approx(list(stats.ttest_1samp(values, 0).confidence_interval()))
 
 
 @pytest.mark.parametrize(("up", "down", "count"), [(0.1, 0.1, 200), (0.3, 0.02, 50), (0.7, 0.0, 200)])

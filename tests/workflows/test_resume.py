@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import sqlite3
@@ -7,7 +6,7 @@ import sys
 from contextlib import closing
 
 import pytest
-from toys import ROOT
+from toys import ROOT, untimed
 
 import drillyard
 from drillyard import InputError
@@ -49,8 +48,7 @@ c.save_file = full
 
 
 def contents(run):
-    lines = [json.loads(line) | {"seconds": 0} for line in (run / "metrics.jsonl").read_text().splitlines()]
-    report = json.loads((run / "report.json").read_text()) | {"run": "", "seconds_per_step": 0}
+    lines, report = untimed(run)
     with closing(sqlite3.connect(run / "episodes.db")) as database:
         rows = [row[1:] for row in database.execute("select * from episodes order by step, phase, number")]
     return lines, report, rows, (run / "adapter" / "adapter_model.safetensors").read_bytes()

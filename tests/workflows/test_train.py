@@ -7,14 +7,14 @@ from contextlib import closing
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from toys import GUESS, Echo
+from tiny import load
+from toys import GUESS, Echo, untimed
 
 import drillyard
 from drillyard import DrillyardError, InputError, Step, Unavailable
 from drillyard.model.forest import Forest
-from drillyard.model.loading import load_network
-from drillyard.options import ModelOptions
 from drillyard.runs import checkpoints
+from drillyard.runs.folder import Run
 
 
 def metrics(run):
@@ -63,7 +63,7 @@ def test_rewards_alone_teach_a_tiny_model(quick, more):
 def test_the_adapter_is_plain_peft(quick):
     drillyard.train(Echo, **quick, warm_start=2, precision="float32")
     folder, ids = str(quick["out"] / "adapter"), [0, 5, 9, 7]
-    network, forest = load_network(folder, ModelOptions(precision="float32")), Forest()
+    network, forest = load(folder), Forest()
     ours = network.logits(network.hidden(forest, [forest.grow(ids)]))
     peft = AutoPeftModelForCausalLM.from_pretrained(folder)
     assert torch.allclose(ours, peft(input_ids=torch.tensor([ids])).logits[0], atol=1e-4)
@@ -211,3 +211,22 @@ def test_an_environment_can_have_other_defaults_without_a_warm_start(quick, tmp_
 
     assert drillyard.train(Tuned, **quick | {"steps": None})["steps"] == 1
     assert drillyard.train(Tuned, **quick | {"steps": None, "out": tmp_path / "b"}, warm_start=0)["steps"] == 2
+
+
+def test_the_optimiser_and_its_schedule_can_be_chosen(quick):
+    drillyard.train("toys:Echo", **quick, warm_start=0, optimizer="sgd", schedule="linear", warmup=0)
+    lines = [line for line in untimed(quick["out"])[0] if "learning_rate" in line]
+    assert [line["learning_rate"] for line in lines] == pytest.approx([0.01, 0.0075, 0.005, 0.0025][: len(lines)])
+    assert "model.layers.0.self_attn.q_proj" in lines[0]["layer_norms"]
+
+
+def test_validation_stops_a_run_early_and_chooses_its_weights(quick, tmp_path):
+    options = quick | {"warm_start": 0, "eval_every": 2, "min_delta": 9}
+    report = drillyard.train("toys:Echo", **options | {"steps": 30, "patience": 2})
+    assert (report["converged"], report["steps"]) == (True, 6)
+    assert drillyard.resume(quick["out"])["after"] == report["after"]
+    assert {episode.task.split for episode in Run(quick["out"]).store().get("validation", 2)} == {"validation"}
+
+    drillyard.train("toys:Echo", **options | {"steps": report["best"]["step"], "out": tmp_path / "short"})
+    first, second = (run / "adapter" / "adapter_model.safetensors" for run in (quick["out"], tmp_path / "short"))
+    assert first.read_bytes() == second.read_bytes()

@@ -5,9 +5,13 @@ import tomllib
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from drillyard.errors import InputError, unknown
-from drillyard.options import EvalOptions, Options, PlayOptions, TrainOptions
+from drillyard.options import ChatOptions, EvalOptions, Options, PlayOptions, SftOptions, Strict, TrainOptions
 
-ENV_HELP = "devops, file.py:Class or package.module:Class"
+SUBJECTS = {
+    "ENV": "devops, file.py:Class or package.module:Class",
+    "DATA": "a JSON Lines, JSON, CSV, TSV or Parquet file, a folder of them, or a Hub data set",
+    "RUN": "a run folder",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,6 +22,13 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
+class _Joined(argparse.Action):
+    """A list with commas, whose flag may also be repeated."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        setattr(namespace, self.dest, ",".join(filter(None, [getattr(namespace, self.dest, ""), values])))
+
+
 def parse(argv: list[str] | None) -> dict[str, Any]:
     """`command`, and those of its arguments that were given."""
     parser = _Parser(
@@ -25,32 +36,27 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str, kind: type[Options] | None = None) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            name, help=text, description=text, usage=f"%(prog)s {'ENV' if kind else 'RUN'} [options]"
-        )
+    def command(name: str, text: str, subject: str, kind: type[Strict] | None) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text, usage=f"%(prog)s {subject} [options]")
+        optional = None if subject == "RUN" else "?"  # the config file may name it
+        sub.add_argument(subject.lower(), nargs=optional, default=None, metavar=subject, help=SUBJECTS[subject])
         sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
-        sub.add_argument(
-            "-e",
-            dest="env_options",
-            action="append",
-            type=_keyword,
-            metavar="KEY=VALUE",
-            help="a keyword for the environment's constructor: a TOML value, else text",
-        )
+        if not kind or issubclass(kind, Options):
+            text = "a keyword for the environment's constructor: a TOML value, else text"
+            sub.add_argument("-e", dest="env_options", action="append", type=_keyword, metavar="KEY=VALUE", help=text)
         if kind:
-            sub.add_argument("env", nargs="?", default=None, metavar="ENV", help=ENV_HELP)
             sub.add_argument("--config", metavar="FILE", help="a TOML file of options; a flag beats it")
             _add_options(sub, kind)
         return sub
 
-    command("train", "train a model on an environment, and test it before and after", TrainOptions)
-    resume = command("resume", "continue a run from its last checkpoint")
-    resume.add_argument("run", metavar="RUN", help="the run folder")
-    resume.add_argument("--steps", metavar="N", help="reward steps in all, counting those already taken")
+    command("train", "train a model on an environment, and test it before and after", "ENV", TrainOptions)
+    command("sft", "fine-tune a model on conversations, with a token for each agent", "DATA", SftOptions)
+    resume = command("resume", "continue a run from its last checkpoint", "RUN", None)
+    resume.add_argument("--steps", metavar="N", help="steps in all, counting those already taken but no warm start")
     resume.add_argument("--store", metavar="URL", help="the episode store again, where its URL holds a password")
-    command("eval", "measure a policy on held-out tasks", EvalOptions)
-    command("play", "show one episode; with no policy, you play", PlayOptions)
+    command("eval", "measure a policy on held-out tasks", "ENV", EvalOptions)
+    command("play", "show one episode; with no policy, you play", "ENV", PlayOptions)
+    command("chat", "talk to a trained model", "RUN", ChatOptions)
 
     arguments, extra = parser.parse_known_args(argv)
     if extra:
@@ -62,7 +68,7 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     return values | ({"env_options": dict(values["env_options"])} if "env_options" in values else {})
 
 
-def _add_options(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
+def _add_options(parser: argparse.ArgumentParser, kind: type[Strict]) -> None:
     """Values stay text here: the option class converts and checks them. A command's own options come first."""
     names = [name for base in kind.__mro__ for name in vars(base).get("__annotations__", ())]
     for name in [name for name in dict.fromkeys(names) if name in kind.model_fields and name != "env_options"]:
@@ -73,8 +79,9 @@ def _add_options(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
         members = get_args(field.annotation) or (field.annotation,)
         literal = get_origin(field.annotation) is Literal
         shape = "|".join(members) if literal else {int: "N", float: "X"}.get(members[0], name.upper())
-        default = "" if field.default is None else f" (default: {field.default})"
-        parser.add_argument(flag, metavar=shape, help=f"{field.description}{default}")
+        default = "" if field.default in (None, {}) else f" (default: {field.default})"
+        action = _Joined if name in ("columns", "lora_targets") else "store"
+        parser.add_argument(flag, action=action, metavar=shape, help=f"{field.description}{default}")
 
 
 def _keyword(text: str) -> tuple[str, Any]:

@@ -5,12 +5,13 @@ import logging
 import os
 import sys
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Any, TextIO
 
 import drillyard
 from drillyard.cli.arguments import parse
+from drillyard.cli.chat import chat
 from drillyard.errors import DrillyardError, InputError
-from drillyard.report import words
+from drillyard.report import tuning, words
 from drillyard.report.transcript import printable
 
 
@@ -23,8 +24,9 @@ def main(argv: list[str] | None = None) -> int:
         as_json = arguments.pop("json", False)
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for package.module:Class, as `python -m` would find it
+        output = sys.stderr if as_json else sys.stdout
         with redirect_stdout(sys.stderr):  # an environment's own prints
-            result, lines = _run(arguments.pop("command"), arguments)
+            result, lines = _run(arguments.pop("command"), arguments, output)
         for line in [json.dumps(result)] if as_json else map(printable, lines):
             print(line)
     except InputError as error:
@@ -39,8 +41,10 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _run(command: str, arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _run(command: str, arguments: dict[str, Any], output: TextIO) -> tuple[dict[str, Any], list[str]]:
     """The result as JSON, and as lines of text."""
+    if command == "chat":
+        return {"messages": chat(output, **arguments)}, []
     if command == "play":
         episode = drillyard.play(**arguments)
         ending = {"outcome": episode.outcome, "solved": episode.solved, "reward": episode.reward}
@@ -49,8 +53,9 @@ def _run(command: str, arguments: dict[str, Any]) -> tuple[dict[str, Any], list[
         figures = drillyard.evaluate(**arguments)
         kinds = [f"  {kind:<22} {words.evaluation(part)}" for kind, part in figures["kinds"].items()]
         return figures, [words.evaluation(figures).lstrip(), *kinds]
-    report = drillyard.train(**arguments) if command == "train" else drillyard.resume(**arguments)
-    return report, [*words.summary(report), f"The run is in {report['run']}."]
+    report = getattr(drillyard, command)(**arguments)
+    lines = (tuning if "data" in report else words).summary(report)
+    return report, lines + ([f"The run is in {report['run']}."] if "run" in report else [])
 
 
 def _fail(error: Exception, status: int) -> int:

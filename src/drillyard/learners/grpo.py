@@ -52,7 +52,7 @@ def learn(
     groups: Sequence[Group],
     options: TrainOptions,
     reference: Mapping[str, Tensor] | None,
-    update: Callable[[], float],
+    update: Callable[[], Mapping[str, float | None]],
 ) -> dict[str, float | None]:
     """One step on these groups. `update` applies the gradient. Returns what diagnoses the step."""
     samples, tokens, equal = [], 0, 0
@@ -85,7 +85,7 @@ def learn(
 
     for _ in range(options.epochs):
         latest = score(network, samples, options.temperature, objective)
-        metrics["grad_norm"] = update()
+        metrics |= update()
     old = latest if old is None else old
     return metrics | {
         "sampler_gap": float((old - sampled).abs().mean()),

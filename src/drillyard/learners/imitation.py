@@ -1,16 +1,23 @@
-"""Imitation: raise the likelihood of a scripted player's actions."""
+"""Imitation: raise the likelihood of what a scripted player did, or of what a data set says."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from drillyard.learners.samples import samples_of
 from drillyard.model.network import Network
-from drillyard.model.scoring import score
+from drillyard.model.scoring import Sample, score
 from drillyard.records import Episode
 
 
-def imitate(network: Network, episodes: Sequence[Episode]) -> dict[str, float]:
-    """Accumulate the gradient. It covers the whole vocabulary, so the model also learns to do without the pattern."""
-    samples = [sample for episode in episodes for sample in samples_of(network.chat.transcribe(episode))]
+def imitate(network: Network, episodes: Sequence[Episode]) -> dict[str, Any]:
+    return imitate_samples(
+        network, [part for episode in episodes for part in samples_of(network.chat.transcribe(episode))]
+    )
+
+
+def imitate_samples(network: Network, samples: Sequence[Sample]) -> dict[str, Any]:
+    """Accumulate the gradient. It covers the whole vocabulary, so the model also learns to do without a pattern."""
     tokens = sum(len(sample.positions) for sample in samples)
-    logprobs = score(network, samples, 1.0, lambda scores: -scores.logprob / tokens)
-    return {"loss": -float(logprobs.mean()), "tokens": tokens}
+    loss = -float(score(network, samples, 1.0, lambda scores: -scores.logprob / tokens).mean())
+    return {"loss": loss if math.isfinite(loss) else None, "tokens": tokens}

@@ -29,7 +29,9 @@ class Cache:
 
     def put(self, name: object, first: int, rows: Tensor) -> Tensor:
         """Store the rows of nodes `first` onward, and return those of all nodes."""
-        if name not in self.slots:
+        if name not in self.slots and not rows.is_cpu:
+            self.slots[name] = rows.new_empty(self.capacity, *rows.shape[1:])
+        elif name not in self.slots:
             # Pages of its own: in the allocator's heap, the untouched ones would be handed out and touched later.
             pages = mmap.mmap(-1, self.capacity * rows[0].nbytes, mmap.MAP_PRIVATE)
             self.slots[name] = torch.frombuffer(pages, dtype=rows.dtype).view(self.capacity, *rows.shape[1:])
@@ -40,13 +42,13 @@ class Cache:
 class Plan:
     """Who sees whom in one forward pass over the new nodes of `branches`. All layers share it."""
 
-    def __init__(self, branches: Sequence[Branch], cache: Cache | None = None) -> None:
+    def __init__(self, branches: Sequence[Branch], device: torch.device, cache: Cache | None = None) -> None:
         self.cache = cache
         self.first = int(branches[0].path[branches[0].start])
         self._blocks = _blocks([piece for branch in branches for piece in branch.pieces(BLOCK)])
         self._keys = [np.unique(np.concatenate([branch.path for branch in block])) for block in self._blocks]
         self._masks: dict[int | None, list[Tensor]] = {}
-        self.keys = torch.from_numpy(np.concatenate(self._keys))
+        self.keys = torch.from_numpy(np.concatenate(self._keys)).to(device)
         self.key_counts = [len(keys) for keys in self._keys]
         self.query_counts = [sum(map(len, block)) for block in self._blocks]
 
@@ -54,7 +56,9 @@ class Plan:
         """An additive mask [queries, keys] for each block."""
         if window not in self._masks:
             pairs = zip(self._blocks, self._keys, strict=True)
-            self._masks[window] = [torch.from_numpy(_mask(block, keys, window)).to(dtype) for block, keys in pairs]
+            self._masks[window] = [
+                torch.from_numpy(_mask(block, keys, window)).to(self.keys.device, dtype) for block, keys in pairs
+            ]
         return self._masks[window]
 
 

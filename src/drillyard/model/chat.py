@@ -1,17 +1,18 @@
 """From conversations to token ids. Sampling, imitation and evaluation all render through here."""
 
+import copy
 import json
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from drillyard.errors import InputError
-from drillyard.records import Draw, Episode, Message, Prompt, Reply
+from drillyard.records import Draw, Episode, Message, Prompt, Reply, Turn, plain_draw
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +24,25 @@ PLAIN_TEMPLATE = (
 )
 
 
-class Chat:
-    """A tokenizer and its chat template. `context` limits a prompt and its reply together."""
+class TooLong(InputError):
+    """A prompt and its reply do not fit the context."""
 
-    def __init__(self, tokenizer: Any, context: int, stops: Iterable[int] = ()) -> None:
-        if not tokenizer.chat_template:
-            log.warning("This model has no chat template, so it gets a plain one: the role, a colon, then the text.")
-            tokenizer.chat_template = PLAIN_TEMPLATE
-        self.tokenizer, self.context = tokenizer, context
+
+def ensure_template(tokenizer: Any) -> None:
+    if not tokenizer.chat_template:
+        log.warning("This model has no chat template, so it gets a plain one: the role, a colon, then the text.")
+        tokenizer.chat_template = PLAIN_TEMPLATE
+
+
+class Chat:
+    """A tokenizer and its chat template. `context` limits a prompt and its reply together.
+
+    `agents` are the tokens of the agents by name. That of the one being played opens the first user message.
+    """
+
+    def __init__(self, tokenizer: Any, context: int, agents: Mapping[str, str] | None = None) -> None:
+        self.tokenizer, self.context, self.agents = tokenizer, context, dict(agents or {})
+        self.agent: str | None = None
         spec = json.loads(tokenizer.backend_tokenizer.to_str())
         # Markers such as <tool_call> steer a model although they are not flagged as special.
         controls = [token for token in spec["added_tokens"] if token["special"] or token["content"][0] in "<["]
@@ -42,39 +54,64 @@ class Chat:
         self._controls = _starts(token["content"] for token in controls)
         self._specials = _starts(token["content"] for token in controls if token["special"])
         self.terminator = self._find_terminator({token["id"] for token in controls})
-        self.stops = frozenset({self.terminator, tokenizer.eos_token_id, *stops} - {None})
+        self.stops = frozenset({self.terminator, tokenizer.eos_token_id} - {None})
+
+    def playing(self, agent: str | None) -> Self:
+        other = copy.copy(self)
+        other.agent = agent
+        return other
 
     def encode(self, text: str) -> tuple[int, ...]:
         """The ids of rendered text. The template supplies any BOS, so none is added."""
         text = text.encode(errors="replace").decode()  # lone surrogates, as in a file name that is not UTF-8
         return tuple(self._encoder.encode(text, add_special_tokens=False).ids)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._encoder.decode(ids, skip_special_tokens=False)
+        return text
+
     def reply(self, prompt: Prompt, draws: Sequence[Draw]) -> Reply:
         ended = draws[-1].token in self.stops
-        text = self._encoder.decode([draw.token for draw in draws[: len(draws) - ended]], skip_special_tokens=False)
+        text = self.decode([draw.token for draw in draws[: len(draws) - ended]])
         return Reply(text, not ended, prompt, tuple(draws))
 
-    def prompt(self, episode: Episode, reserve: int) -> Prompt:
-        """The prompt of the next turn. Old turns go whole until `reserve` tokens are left for the reply."""
+    def prompt(self, episode: Episode, reserve: int, whole: bool = False) -> Prompt:
+        """The prompt of the next turn. Unless `whole`, old turns go until `reserve` tokens are left for the reply."""
         last = episode.turns[-1].reply if episode.turns else None
-        for dropped in range(last.prompt.dropped if last and last.prompt else 0, max(len(episode.turns), 1)):
+        for dropped in range(
+            last.prompt.dropped if last and last.prompt else 0, 1 if whole else max(len(episode.turns), 1)
+        ):
             text = self._render(episode.messages(dropped), add_generation_prompt=True)
             ids = self._continue(last, text)
             if len(ids) + reserve <= self.context:
                 return Prompt(text, ids, dropped)
-        raise InputError(
+        raise TooLong(
             f"The system prompt, the task and the latest turn take {len(ids)} tokens, and the reply up to {reserve}, "
             f"but the context holds {self.context}. Shorten them, lower --max-new-tokens or raise --context."
         )
 
     def transcribe(self, episode: Episode) -> Episode:
         """Give the replies of a scripted player their tokens, as if this model had written them."""
+        return replace(episode, turns=tuple(self.transcribed(episode)))
+
+    def transcribed(self, episode: Episode, whole: bool = False) -> Iterator[Turn]:
         done = replace(episode, turns=())
         for turn in episode.turns:
             ids = (*self.encode(self._escape(turn.reply.text, "assistant")), self.terminator)
-            reply = replace(turn.reply, prompt=self.prompt(done, len(ids)), draws=tuple(map(Draw, ids)))
+            reply = replace(turn.reply, prompt=self.prompt(done, len(ids), whole), draws=tuple(map(plain_draw, ids)))
             done = replace(done, turns=(*done.turns, replace(turn, reply=reply)))
-        return done
+            yield done.turns[-1]
+
+    def document(self, text: str) -> list[tuple[Sequence[int], Sequence[int]]]:
+        """Plain text and its end, in pieces that fit the context: ids, and the positions of the targets."""
+        bos = [id for id in self._encoder.encode("").ids[:1] if id == self.tokenizer.bos_token_id]
+        head = (*bos, *(self.encode(self.agents[self.agent]) if self.agent else ()))
+        end = self.terminator if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id
+        body = (*self.encode(self._escape(text, "user")), end)
+        overlap = int(not head)  # a token is a target only where another comes before it
+        size = max(self.context - len(head) - overlap, 1)
+        pieces = [(*head, *body[start - overlap : start + size]) for start in range(overlap, len(body), size)]
+        return [(ids, range(len(head) + overlap, len(ids))) for ids in pieces]
 
     def _continue(self, last: Reply | None, text: str) -> tuple[int, ...]:
         """Keep the very ids that were sampled, unless the template has rewritten what came before."""
@@ -91,6 +128,9 @@ class Chat:
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         escaped = [message | {"content": self._escape(message["content"], message["role"])} for message in messages]
+        if self.agent:
+            first = next((message for message in escaped if message["role"] == "user"), escaped[0])
+            first["content"] = self.agents[self.agent] + first["content"]
         try:
             text: str = self.tokenizer.apply_chat_template(
                 escaped, tokenize=False, add_generation_prompt=add_generation_prompt

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
 PACK_LIMIT = 2**30  # prepacking keeps a second copy of the weights, so larger models go without
@@ -33,6 +34,7 @@ class FastLinear:
         self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 64) if pack else self.weight
         self.factors = (layer.lora_A["default"].weight, layer.lora_B["default"].weight) if adapted else ()
         self.scale: float = layer.scaling["default"] if adapted else 0.0
+        self._layer, self._dropout = layer, layer.lora_dropout if adapted else None
         self.refresh()
 
     def refresh(self) -> None:
@@ -43,6 +45,8 @@ class FastLinear:
             self.up = (up * self.scale).to(self.weight.dtype).T  # [rank, outputs]
 
     def __call__(self, states: Tensor) -> Tensor:
+        if self._dropout is not None and self._dropout.training:
+            return LoraLinear.forward(self._layer, states)
         rows = states.reshape(-1, states.shape[-1])
         differentiable: Any = _Linear.apply
         output: Tensor = differentiable(self, rows, *self.factors) if torch.is_grad_enabled() else self.compute(rows)[0]
@@ -79,16 +83,40 @@ class _Linear(torch.autograd.Function):
         return None, to_rows.addmm_(to_narrow, layer.down.T), to_down.float(), to_up.float() * layer.scale
 
 
+class _TokenRows:
+    """The forward pass of an embedding or a head of which a few rows train. PEFT's own copies the whole matrix."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._base, self._rows = layer, layer.base_layer, layer.trainable_tokens_delta["default"]
+        self._ids = torch.tensor(layer.token_indices["default"], device=self._rows.device)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        output: Tensor = self._base(inputs)
+        rows = self._rows.to(output.dtype)
+        if isinstance(self._base, nn.Linear):
+            bias = None if self._base.bias is None else self._base.bias[self._ids]
+            return output.index_copy_(-1, self._ids, nn.functional.linear(inputs, rows, bias))
+        *places, which = (inputs[..., None] == self._ids).nonzero(as_tuple=True)
+        scale = self._layer._get_embed_scale()
+        return output.index_put(tuple(places), rows[which] if scale is None else rows[which] * scale.to(rows.dtype))
+
+
 def accelerate(model: nn.Module) -> list[FastLinear]:
     """Give every frozen linear layer the fast forward pass, where this build of PyTorch has it for the processor."""
+    for module in model.modules():
+        if isinstance(module, TrainableTokensLayer):
+            module.forward = _TokenRows(module)  # type: ignore[method-assign, assignment]
+    if next(model.parameters()).device.type != "cpu":
+        return []
     if not (torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")):
         return []
     if next(model.parameters()).dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return []
     pack = sum(parameter.nbytes for parameter in model.parameters()) <= PACK_LIMIT
     layers = []
-    for name, module in model.named_modules():
-        if _is_frozen(module.base_layer if _is_plain_lora(module) else module) and not name.endswith("base_layer"):
+    covered = {module.base_layer for module in model.modules() if _is_plain_lora(module)}
+    for module in model.modules():
+        if _is_frozen(module.base_layer if _is_plain_lora(module) else module) and module not in covered:
             layers.append(FastLinear(module, pack))
             module.forward = layers[-1]
     return layers

@@ -1,145 +1,119 @@
-"""From a model's name or folder to a network."""
+"""From a model's name or folder to its chat format, and to a network."""
 
-import json
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from httpx2 import TransportError
-from huggingface_hub import get_hf_file_metadata, hf_hub_url
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    OfflineModeIsEnabled,
-    RepositoryNotFoundError,
-)
-from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors import SafetensorError
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.pytorch_utils import Conv1D
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from drillyard.errors import DrillyardError, InputError, summary
-from drillyard.model.chat import Chat
+from drillyard.errors import InputError, unknown
+from drillyard.machine import find_device
+from drillyard.model import adapters, agents
+from drillyard.model.chat import Chat, ensure_template
+from drillyard.model.hub import base_of, fetching
 from drillyard.model.kernels import best_precision
 from drillyard.model.network import Network
-from drillyard.options import ModelOptions
+from drillyard.options import ModelOptions, ReplyOptions, TuningOptions
 
 MEMORY = {"bfloat16": 1.0, "float32": 0.7}  # gigabytes; either way the default model then trains within 4
-ROUTERS = {"gate", "router"}  # of mixture-of-experts layers
+SHAPE = ("lora_rank", "r"), ("lora_alpha", "lora_alpha"), ("lora_bias", "bias"), ("lora_targets", "target_modules")
 
 
-def load_network(source: str, options: ModelOptions, lora_rank: int | None = None, seed: int = 0) -> Network:
-    """Load a model, or an adapter with its base.
+def load_player(source: str, options: ReplyOptions) -> Network:
+    """A model that plays the agent of the options, or its own."""
+    chat = load_chat(source, options, options.context)
+    agent = options.agent or chat.agent or (next(iter(chat.agents)) if len(chat.agents) == 1 else None)
+    if options.agent and not chat.agents:
+        raise InputError("This model has no agents. Leave out --agent, or train one that has with `drillyard sft`.")
+    if chat.agents and not agent:
+        raise InputError(f"This model plays several agents. Choose one with --agent: {', '.join(chat.agents)}.")
+    if agent and agent not in chat.agents:
+        raise unknown("agent", agent, chat.agents)
+    return load_network(source, options, chat.playing(agent))
 
-    `lora_rank` says what trains: nothing if None, every weight if 0, else the source's own adapter or a new one.
-    """
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+
+def load_chat(
+    source: str, options: ModelOptions, context: int, names: Iterable[str] = (), spelling: tuple[str, str] = ("", "")
+) -> Chat:
+    """No weights are read. Each agent in `names` gets a token, between the two parts of `spelling`, if it has none."""
     folder = Path(source)
-    base = _base_of(folder) or source
-    adapted = base != source
-    precision = best_precision() if options.precision == "auto" else options.precision
-    try:
-        local = {"local_files_only": _is_offline(base)}
-        hub: dict[str, Any] = local | {"trust_remote_code": options.trust_remote_code}
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            base, dtype=getattr(torch, precision), adapter_kwargs=local, output_loading_info=True, **hub
+    base = base_of(folder) or source
+    with fetching(base, options) as hub:
+        config = AutoConfig.from_pretrained(base, **hub)
+        tokenizer = AutoTokenizer.from_pretrained(
+            source if (folder / "tokenizer_config.json").is_file() else base, **hub
         )
-        model, missing = loaded[0], sorted(loaded[1]["missing_keys"])
-        if missing:  # transformers fills them in at random
-            raise InputError(f"The model '{base}' lacks the weights {missing[0]}. Give a whole causal language model.")
-        own_tokenizer = (folder / "tokenizer_config.json").is_file()
-        tokenizer = AutoTokenizer.from_pretrained(source if own_tokenizer else base, **hub)
-        if adapted:
-            model = PeftModel.from_pretrained(model, source, is_trainable=bool(lora_rank))
-    except (OSError, ValueError, SafetensorError) as error:
-        raise _explain(base, error) from error
+    ensure_template(tokenizer)
+    known, default = agents.read_agents(folder)
+    tokens = agents.add_tokens(tokenizer, known, names, *spelling)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or context
+    return Chat(tokenizer, min(limit, context), tokens).playing(default)
 
-    if lora_rank is None:
-        model.requires_grad_(False)
-    elif lora_rank == 0:
-        model = (model.merge_and_unload() if adapted else model).requires_grad_(True)
-    elif not adapted:
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
-            model = get_peft_model(model, _lora_config(model, lora_rank))
 
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or options.context
+def precision_of(options: ModelOptions) -> str:
+    """Updates to weights that are kept in bfloat16 are lost to rounding. An adapter's own are kept in float32."""
+    own = isinstance(options, TuningOptions) and (options.full or options.lora_bias != "none")
+    if own and options.precision == "bfloat16":
+        raise InputError("Updates to bfloat16 weights are lost to rounding. Use --full or --lora-bias in float32.")
+    return options.precision if options.precision != "auto" else "float32" if own else best_precision()
+
+
+def settings_of(options: TuningOptions, network: Network) -> dict[str, Any]:
+    """The options with what the machine and the model decided, so that a saved config repeats the run."""
+    settings = dict(options) | {"precision": precision_of(options), "agent": network.chat.agent or options.agent}
+    if base_of(Path(options.model)):  # the adapter that goes on training has its own shape
+        settings |= dict.fromkeys(dict(SHAPE)) | {"lora_rank": network.lora_rank or None}
+    return settings | {"cache_dir": options.cache_dir and os.path.abspath(os.path.expanduser(options.cache_dir))}
+
+
+def load_network(source: str, options: ModelOptions, chat: Chat) -> Network:
+    """Load a model, or an adapter with its base. Only with TuningOptions does anything train."""
+    base, precision, device = base_of(Path(source)) or source, precision_of(options), find_device(options.device)
+    tuning = options if isinstance(options, TuningOptions) else None
+    known, _ = agents.read_agents(Path(source))
+    new = chat.tokenizer.convert_tokens_to_ids([token for name, token in chat.agents.items() if name not in known])
+    with torch.random.fork_rng(devices=[]):
+        with fetching(base, options) as hub:
+            where = {key: hub[key] for key in ("local_files_only", "cache_dir")}
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                base, dtype=getattr(torch, precision), adapter_kwargs=where, output_loading_info=True, **hub
+            )
+            model, missing = loaded[0], sorted(loaded[1]["missing_keys"])
+            if missing:  # transformers fills them in at random
+                raise InputError(
+                    f"The model '{base}' lacks the weights {missing[0]}. Give a whole causal language model."
+                )
+            torch.manual_seed(options.seed)
+            if chat.agents:
+                agents.make_room(model, len(chat.tokenizer), new)
+            if base != source:
+                model = PeftModel.from_pretrained(model, source, is_trainable=bool(tuning), torch_device="cpu")
+        model = _tuned(model, tuning, new) if tuning else model.requires_grad_(False)
+
     stops = model.generation_config.eos_token_id
-    chat = Chat(tokenizer, min(limit, options.context), stops if isinstance(stops, list) else [stops])
-    return Network(model, chat, options.memory or MEMORY[precision])
+    chat.stops |= set(stops if isinstance(stops, list) else [stops]) - {None}
+    memory = options.memory or MEMORY[precision]
+    return Network(model.to(device), chat, memory, recompute=bool(tuning and tuning.activation_checkpointing))
 
 
-def _base_of(folder: Path) -> str | None:
-    """The base model, where the folder holds an adapter."""
-    if not (config := folder / "adapter_config.json").is_file():
-        return None
-    if not any(folder.glob("adapter_model.*")):
-        raise InputError(f"The adapter in {folder} has no weights: adapter_model.safetensors is missing.")
-    try:
-        return str(json.loads(config.read_bytes())["base_model_name_or_path"])
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{config} is damaged: it must be JSON that names base_model_name_or_path.") from None
-
-
-def _is_offline(name: str) -> bool:
-    """Ask the Hub once. Left to itself, transformers retries each missing file for half a minute."""
-    if not Path(name).is_dir():
-        try:
-            get_hf_file_metadata(hf_hub_url(name, "config.json"))
-        except (TransportError, OfflineModeIsEnabled):
-            return True
-        except HfHubHTTPError:  # it answers, and loading meets the same refusal unless the model is cached
-            pass
-    return False
-
-
-def _lora_config(model: Any, rank: int) -> LoraConfig:
-    """LoRA on every linear layer but the head and any routers."""
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
-        and not ROUTERS & set(name.split("."))
-    }
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules=list(layers),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
-    )
-
-
-def _explain(name: str, error: BaseException) -> Exception:
-    """The cause behind transformers' own long message."""
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, GatedRepoError):
-            return InputError(f"The model '{name}' is gated. Accept its terms on the Hub and run `hf auth login`.")
-        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
-            return InputError(
-                f"Unknown model '{name}': it is neither a folder nor a model that you can see on the Hub."
+def _tuned(model: Any, options: TuningOptions, new: list[int]) -> Any:
+    adapted = isinstance(model, PeftModel)
+    if options.full:
+        return (model.merge_and_unload() if adapted else model).requires_grad_(True)
+    if not adapted:
+        return adapters.new_adapter(model, options, new)
+    for option, key in SHAPE:
+        if option in options.model_fields_set and getattr(options, option) != (
+            own := getattr(model.peft_config["default"], key, None)
+        ):
+            shape = f"of rank {own}" if key == "r" else "with a shape of its own"
+            raise InputError(
+                f"The model is an adapter {shape}, which goes on training. Leave out --{option.replace('_', '-')}."
             )
-        if isinstance(cause, LocalEntryNotFoundError) and _is_offline(name):
-            return DrillyardError(
-                f"The model '{name}' is not cached, and the Hugging Face Hub cannot be reached. "
-                "Check the name and the network, or give a model folder."
-            )
-        if isinstance(cause, HfHubHTTPError):
-            status = cause.response.status_code
-            kind = InputError if status in (401, 403, 404) else DrillyardError
-            return kind(f"The Hub refuses the model '{name}' with status {status}. Check the name, and your access.")
-        if isinstance(cause, OSError) and cause.errno:
-            return cause
-        cause = cause.__cause__ or cause.__context__
-    if "trust_remote_code" in str(error):
-        return InputError(f"The model '{name}' comes with its own code. If you trust it, pass --trust-remote-code.")
-    if "backend tokenizer" in str(error):
-        return InputError(f"The model '{name}' has no tokenizer that can be read. Save its tokenizer.json beside it.")
-    return InputError(f"The model '{name}' cannot be loaded. {summary(error)}")
+    model = adapters.with_more_tokens(model, new) if new else model
+    if any(weight.requires_grad and weight.dtype != torch.float32 for weight in model.parameters()):
+        raise InputError("This adapter trains some of the model's own weights. Pass --precision float32.")
+    return model

@@ -3,15 +3,21 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from drillyard.errors import DrillyardError, InputError, summary
-from drillyard.model import attention, kernels
+from drillyard.machine import Stopwatch
+from drillyard.model import adapters, attention, kernels
+from drillyard.model.agents import write_agents
 from drillyard.model.attention import Cache, Plan
 from drillyard.model.chat import Chat
 from drillyard.model.forest import Branch, Forest
@@ -21,9 +27,12 @@ log = logging.getLogger(__name__)
 
 
 class Network:
-    """The weights and their chat format. `memory` is the budget in gigabytes for activations, and for the cache."""
+    """The weights and their chat format. `memory` is the budget in gigabytes for activations, and for the cache.
 
-    def __init__(self, model: Any, chat: Chat, memory: float) -> None:
+    With `recompute`, the backward pass keeps only each layer's input, and computes the layer again.
+    """
+
+    def __init__(self, model: Any, chat: Chat, memory: float, recompute: bool = False) -> None:
         self.model = model.eval()  # dropout would score tokens under another distribution than they were drawn from
         self.chat = chat
         self.version = 0  # counts changes to the weights
@@ -33,11 +42,16 @@ class Network:
         self._config = self._lm.config.get_text_config()
         self.vocabulary: int = self._head.weight.shape[0]
         self.trainable: dict[str, nn.Parameter] = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self._device: torch.device = self._lm.device
+        self.watch = Stopwatch(self._device)
         self._layers = kernels.accelerate(model)
         self.shares = True  # false for a model that cannot run on a forest
         cache_bytes = self._probe()
         self.cache_budget = int(memory * 2**30 / cache_bytes)
-        self.forest_budget = int(memory * 2**30 / self._activation_bytes()) if self.trainable else self.cache_budget
+        kept = self._activation_bytes() if self.trainable else cache_bytes
+        if recompute:
+            kept = 3 * kept / self._recompute() + self._activation_bytes()  # one layer with its gradients, and inputs
+        self.forest_budget = int(memory * 2**30 / kept)
         self.heap = Heap(1.4 * memory * 2**30)
 
     def hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None = None) -> Tensor:
@@ -46,19 +60,19 @@ class Network:
         Older nodes are read from `cache`, and the new ones are added to it.
         """
         if not self.shares:
-            rows = [torch.tensor([[forest.tokens[node] for node in branch.path]]) for branch in branches]
+            rows = [self._tensor([[forest.tokens[node] for node in branch.path]]) for branch in branches]
             states = [self._body(input_ids=row, use_cache=False).last_hidden_state[0] for row in rows]
             return torch.cat([state[branch.start :] for state, branch in zip(states, branches, strict=True)])
-        plan = Plan(branches, cache)
+        plan = Plan(branches, self._device, cache)
         depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
-        tokens = torch.tensor([forest.tokens[plan.first : plan.first + len(depths)]])
-        output = self._body(input_ids=tokens, position_ids=torch.from_numpy(depths)[None], use_cache=False, plan=plan)
+        tokens = self._tensor([forest.tokens[plan.first : plan.first + len(depths)]])
+        output = self._body(input_ids=tokens, position_ids=self._tensor(depths[None]), use_cache=False, plan=plan)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 logits [nodes, vocabulary], with the scaling and capping that some families put after the head."""
-        logits: Tensor = self._head(hidden).float()
+        """Float32 logits [nodes, vocabulary] on the CPU, with any scaling and capping that follows the head."""
+        logits: Tensor = self._head(hidden).float().cpu()
         scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
         if scale != 1:
             logits = logits * scale
@@ -66,13 +80,17 @@ class Network:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
+    def sizes(self) -> dict[str, Any]:
+        """How many weights train, of how many, and in which layers."""
+        return {
+            "trainable": sum(parameter.numel() for parameter in self.trainable.values()),
+            "total": sum(parameter.numel() for parameter in self.model.parameters()),
+            "layers": adapters.coverage(self.model) if self._lm is not self.model else "the whole model",
+        }
+
     def describe(self) -> str:
-        """What trains, in words."""
-        count = sum(parameter.numel() for parameter in self.trainable.values())
-        layers = dict.fromkeys(
-            name.split(".lora_")[0].rpartition(".")[2] for name in self.trainable if ".lora_" in name
-        )
-        return f"{count:,} weights " + (f"of LoRA on {', '.join(layers)}" if layers else "of the whole model")
+        sizes, precision = self.sizes(), str(self._lm.dtype).removeprefix("torch.")
+        return f"in {precision}, training {sizes['trainable']:,} weights of {sizes['layers']}"
 
     def weights(self) -> dict[str, Tensor]:
         """The live trainable tensors."""
@@ -102,20 +120,52 @@ class Network:
         finally:
             self.assign(own)
 
+    @contextmanager
+    def dropout(self, rate: float, seed: int) -> Iterator[None]:
+        """Drop this share of the adapter's inputs for a while."""
+        if not rate:
+            yield
+            return
+        holders = [layer.lora_dropout for layer in self.model.modules() if isinstance(layer, LoraLinear)]
+        self.model.peft_config["default"].lora_dropout = rate
+        for holder in holders:
+            holder["default"] = nn.Dropout(rate)
+            holder.train()
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(seed)
+                yield
+        finally:
+            for holder in holders:
+                holder.eval()
+
     def save(self, folder: Path) -> None:
         """Write a plain PEFT adapter, or a whole model after full fine-tuning, with the tokenizer."""
         try:
             self.model.save_pretrained(folder, **({"save_embedding_layers": False} if self.lora_rank else {}))
             self.chat.tokenizer.save_pretrained(folder)
+            write_agents(folder, self.chat.agents, self.chat.agent)
         except Exception as error:  # the tokenizer reports a full disk as a bare Exception
             raise DrillyardError(f"The trained model could not be written. {summary(error)}") from error
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self._device)
+
+    def _recompute(self) -> int:
+        """Returns how many layers there are. transformers' own switch needs training mode, which brings dropout."""
+        layers = [layer for layer in self._body.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        if not layers:
+            raise InputError(f"{type(self._lm).__name__} marks no layers for --activation-checkpointing. Leave it out.")
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        return len(layers)
 
     @torch.no_grad()
     def _probe(self) -> int:
         """Switch to forest attention if it gives the plain logits. Returns the bytes that a cached node takes."""
         stem = self.chat.encode("The server is down, so")
         rows = [stem + self.chat.encode(text) for text in (" we read its log.", " nobody can work today.")]
-        plain = self._lm(input_ids=torch.tensor(rows[-1:]), use_cache=False).logits[0, len(stem) :].float()
+        plain = self._lm(input_ids=self._tensor(rows[-1:]), use_cache=False).logits[0, len(stem) :].float().cpu()
         tolerance = 1e-3 if self._lm.dtype == torch.float32 else 0.08
 
         def agrees(cache: Cache) -> bool:

@@ -1,8 +1,9 @@
 """Log-probabilities of target tokens on the forest, and the gradient of a loss on them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class Scores:
     index: Tensor  # which ones, counting through all the samples in order
     logprob: Tensor  # within the support that the token was drawn from
     allowed: Tensor  # the log of the probability that the unconstrained model keeps to the action pattern
+    likeliest: Tensor | None  # whether no token was likelier; only where there is no gradient
 
 
 Objective = Callable[[Scores], Tensor]  # a loss for each target
@@ -42,8 +44,21 @@ _Places = Sequence[tuple[_Place, _Targets]]
 
 def score(network: Network, samples: Sequence[Sample], temperature: float, loss: Objective | None = None) -> Tensor:
     """The log-probability of every target. With `loss`, the gradient of its sum is added to the trainable weights."""
-    offsets = [0, *accumulate(len(sample.positions) for sample in samples)]
-    logprobs = torch.empty(offsets[-1])
+    return _gathered(_score(network, samples, temperature, loss), lambda scores: scores.logprob)
+
+
+def predict(network: Network, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    """The log-probability of every target, and whether it is the likeliest token."""
+    chunks = _score(network, samples, 1.0, None)
+    return _gathered(chunks, lambda scores: scores.logprob), _gathered(chunks, lambda scores: scores.likeliest)
+
+
+def _gathered(chunks: Sequence[Scores], field: Callable[[Scores], Any]) -> Tensor:
+    return torch.cat([field(scores) for scores in chunks])[torch.cat([scores.index for scores in chunks]).argsort()]
+
+
+def _score(network: Network, samples: Sequence[Sample], temperature: float, loss: Objective | None) -> list[Scores]:
+    offsets, chunks = [0, *accumulate(len(sample.positions) for sample in samples)], []
     inputs = [sample.ids[: sample.positions[-1]] for sample in samples]
     for part in split(inputs, network.forest_budget, share=network.shares):
         forest = Forest()
@@ -58,10 +73,9 @@ def score(network: Network, samples: Sequence[Sample], temperature: float, loss:
         with torch.set_grad_enabled(loss is not None):
             hidden = network.hidden(forest, [branch for branch in branches if len(branch)])
             hidden = hidden[[node for node, _, _ in places]]
-            for scores in _through_head(network, hidden, list(places.items()), temperature, loss):
-                logprobs[scores.index] = scores.logprob.detach()
+            chunks += _through_head(network, hidden, list(places.items()), temperature, loss)
         network.heap.tidy()
-    return logprobs
+    return chunks
 
 
 def _through_head(
@@ -71,13 +85,17 @@ def _through_head(
     size, chunks, gradients = max(CELLS // network.vocabulary, 1), [], []
     for start in range(0, len(places), size):
         states = hidden[start : start + size].detach().requires_grad_(loss is not None)
-        chunks.append(_scores(network.logits(states), places[start : start + size], temperature))
+        scores = _scores(network.logits(states), places[start : start + size], temperature)
+        network.watch.lap("forward")
         if loss:
-            loss(chunks[-1]).sum().backward()
+            loss(scores).sum().backward()
             assert states.grad is not None
             gradients.append(states.grad)
+            network.watch.lap("backward")
+        chunks.append(replace(scores, logprob=scores.logprob.detach(), allowed=scores.allowed.detach()))
     if loss:
         hidden.backward(torch.cat(gradients))
+        network.watch.lap("backward")
     return chunks
 
 
@@ -92,6 +110,7 @@ def _scores(logits: Tensor, places: _Places, temperature: float) -> Scores:
     if temperature != 1:
         logits = logits / temperature
     logprob = within(support)
+    likeliest = None if logits.requires_grad else logits[rows, tokens] == logits.amax(1)[rows]
     if not any(allowed):
-        return Scores(index, logprob, torch.zeros_like(logprob))
-    return Scores(index, logprob, within([None]) - (logprob if allowed == support else within(allowed)))
+        return Scores(index, logprob, torch.zeros_like(logprob), likeliest)
+    return Scores(index, logprob, within([None]) - (logprob if allowed == support else within(allowed)), likeliest)

@@ -10,17 +10,19 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from drillyard.options import TrainOptions
 from drillyard.records import Episode
 from drillyard.report import words
 from drillyard.report.transcript import printable, transcript
 
 log = logging.getLogger(__name__)
 EXAMPLE_EVERY = 10  # steps
+Alerts = Sequence[Mapping[str, str]]
 
 
 class Terminal:
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
+        """When it is `quiet`, it shows only alerts."""
+        self._quiet = quiet
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._progress = Progress(
             "{task.description}",
@@ -30,7 +32,7 @@ class Terminal:
             console=self._console,
             transient=True,
             refresh_per_second=2,
-            disable=not self._console.is_terminal,
+            disable=quiet or not self._console.is_terminal,
         )
         self._bar = self._progress.add_task("")
         self._seconds: dict[str, list[float]] = {}
@@ -41,47 +43,74 @@ class Terminal:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._console.is_terminal:
+        if not self._progress.disable:
             self._progress.stop()
 
-    def begin(self, run: Path, options: TrainOptions, trains: str, step: int) -> None:
-        self._say(f"{run}: {options.model} in {options.precision}, training {trains}")
+    def begin(self, run: Path, model: str, trains: str, step: int) -> None:
+        self.say(f"{run}: {model} {trains}")
         if step:
-            self._say(f"resuming after step {step}")
+            self.say(f"resuming after step {step}")
 
-    def training(self, what: str, steps: int) -> None:
-        self._progress.reset(self._bar, total=steps, description=what)
+    def training(self, what: str, steps: int | None) -> None:
+        self._progress.remove_task(self._bar)
+        self._bar = self._progress.add_task(what, total=steps)
 
     def evaluating(self, phase: str, episodes: int) -> Callable[[Episode], None]:
         """Returns what to call with each episode as it advances."""
-        self._progress.reset(self._bar, total=episodes, description=words.PHASES.get(phase, phase))
+        self.training(words.PHASES.get(phase, phase), episodes)
         return lambda episode: self._progress.advance(self._bar, episode.outcome is not None)
 
     def evaluation(self, phase: str, figures: Mapping[str, Any]) -> None:
-        self._say(f"{words.PHASES[phase]}: {words.evaluation(figures)}", "bold")
+        self.say(f"{words.PHASES[phase]}: {words.evaluation(figures)}", "bold")
 
-    def step(self, line: Mapping[str, Any], total: int, example: Episode, alerts: Sequence[Mapping[str, str]]) -> None:
+    def step(self, line: Mapping[str, Any], total: int, example: Episode, alerts: Alerts, logged: bool) -> None:
         self._progress.advance(self._bar)
         seconds = self._seconds.setdefault(line["phase"], [])
         seconds.append(line["seconds"])
         parts = [f"step {line['step']}/{total}"]
         if line["phase"] == "imitation":
-            parts += [f"imitation loss {line['loss']:.3f}" if "loss" in line else "nothing to imitate"]
+            parts += [f"imitation loss {words.number(line['loss'])}" if "loss" in line else "nothing to imitate"]
         else:
             columns = ", ".join(f"{name} {value:.2f}" for name, value in line["columns"].items() if value)
-            minutes, rest = divmod(round(fmean(seconds[-10:]) * (total - line["step"])), 60)
-            parts += [f"{minutes}:{rest:02d} left"]
+            parts += [_left(seconds[-10:], total - line["step"])]
             parts += [] if line["success"] is None else [words.levels(line["levels"])]
             parts += [f"reward {line['reward']:.2f}" + f" ({columns})" * (len(line["columns"]) > 1)]
             parts += [f"equal groups {line['equal_groups']:.0%}"]
-        self._say("  ".join(parts))
-        if line["phase"] == "reward" and len(seconds) % EXAMPLE_EVERY == 1:
-            self._say(textwrap.indent(transcript(example)[:2000], "    "), "dim")
+        if held := line.get("validation"):
+            parts += [words.validation(held)]
+        if logged or held:
+            self.say("  ".join(parts))
+        if logged and line["phase"] == "reward" and len(seconds) % EXAMPLE_EVERY == 1:
+            self.say(textwrap.indent(transcript(example)[:2000], "    "), "dim")
+        self._alert(alerts)
+
+    def supervised(self, lines: Sequence[Mapping[str, Any]], total: int, span: int, alerts: Alerts) -> None:
+        """Called after each step. It sums up the last `span` of them, or says nothing if that is 0."""
+        if not self._progress.disable:
+            self._progress.advance(self._bar)
+        line = lines[-1]
+        if not self._quiet and (span or "validation" in line):
+            recent = lines[-(span or 1) :]
+            losses = [past["loss"] for past in recent if past["loss"] is not None]
+            parts = [f"step {line['step']}/{total}", f"epoch {line['epoch']}"]
+            parts += [_left([past["seconds"] for past in recent], total - line["step"])]
+            parts += [f"loss {words.number(fmean(losses) if losses else None)}", f"rate {line['learning_rate']:.2g}"]
+            parts += [words.validation(line["validation"])] if "validation" in line else []
+            self.say("  ".join(parts))
+        self._alert(alerts)
+
+    def say(self, text: str, style: str | None = None) -> None:
+        log.info("%s", printable(text))
+        if style == "yellow" or not self._quiet:
+            self._console.print(printable(text), style=style)
+
+    def _alert(self, alerts: Alerts) -> None:
         for alert in alerts:
             if alert["kind"] not in self._alerted:
                 self._alerted.add(alert["kind"])
-                self._say(f"Alert: {alert['message']}", "yellow")
+                self.say(f"Alert: {alert['message']}", "yellow")
 
-    def _say(self, text: str, style: str | None = None) -> None:
-        log.info("%s", printable(text))
-        self._console.print(printable(text), style=style)
+
+def _left(seconds: Sequence[float], steps: int) -> str:
+    minutes, rest = divmod(round(fmean(seconds) * steps), 60)
+    return f"{minutes}:{rest:02d} left"

@@ -22,6 +22,27 @@ def levels(success: Mapping[str, float]) -> str:
     return " ".join(f"L{level} {share:.0%}" for level, share in success.items())
 
 
+def number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.3f}" if abs(value) >= 0.01 else f"{value:.2g}"
+
+
+def validation(figures: Mapping[str, Any]) -> str:
+    parts = [f"{key} {number(figures[key])}" for key in ("loss", "reward") if key in figures]
+    parts += [f"{key} {figures[key]:.1%}" for key in ("accuracy", "success") if figures.get(key) is not None]
+    return f"validation {', '.join(parts)}"
+
+
+def course(report: Mapping[str, Any]) -> str:
+    """How the optimiser steps went."""
+    times = ", ".join(f"{key} {report['time'].get(key, 0):.1f} s" for key in ("forward", "backward", "optimizer"))
+    text = f"{'Converged after' if report['converged'] else 'Took'} {report['steps']:,} steps"
+    text += f", of which {report['skipped_steps']} were skipped" if report["skipped_steps"] else ""
+    text += f": {times}, peak memory {report['peak_gigabytes']:.1f} GB."
+    if best := report["best"]:
+        text += f" Kept the weights of step {best['step']}, with {validation(best)}."
+    return text
+
+
 def verdict(report: Mapping[str, Any]) -> str:
     if not (gain := report["gain"]):
         return "There is no verdict, because evaluation was off."
@@ -40,7 +61,7 @@ def verdict(report: Mapping[str, Any]) -> str:
 
 def summary(report: Mapping[str, Any]) -> list[str]:
     rows = [f"{label:<18} {evaluation(report[phase])}" for phase, label in PHASES.items() if report.get(phase)]
-    return [*rows, verdict(report), *(f"Alert: {alert['message']}" for alert in report["alerts"])]
+    return [*rows, course(report), verdict(report), *(f"Alert: {alert['message']}" for alert in report["alerts"])]
 
 
 def _change(gain: Mapping[str, Any]) -> str:

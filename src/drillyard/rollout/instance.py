@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from drillyard.envs.base import Env
 from drillyard.envs.loading import Recipe
 from drillyard.errors import InputError, blame
-from drillyard.records import Action, Observation, Step, Task
+from drillyard.records import Action, Observation, Step, Task, is_message
 
 T = TypeVar("T")
 
@@ -139,7 +139,7 @@ class Instance:
     def _observation(self, value: Any, method: str) -> Observation:
         if isinstance(value, str):
             return value
-        if isinstance(value, list) and all(map(_is_message, value)):
+        if isinstance(value, list) and all(map(is_message, value)):
             return [_plain(message) for message in value]
         raise InputError(
             f"{self._name(method)} gave {type(value).__name__} as its observation. "
@@ -163,10 +163,6 @@ def _is_number(value: object) -> bool:
         return math.isfinite(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         return False
-
-
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
 
 
 async def _awaited(result: Awaitable[T]) -> T:

@@ -28,18 +28,19 @@ class Checkpoint:
 
 def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
     """Older checkpoints go only after the new one has been read back and found equal to the live tensors."""
-    live = {f"{part}:{name}": tensor for part, named in checkpoint.tensors.items() for name, tensor in named.items()}
+    parts = checkpoint.tensors.items()
+    live = {f"{part}:{name}": tensor.cpu().contiguous() for part, named in parts for name, tensor in named.items()}
     header = json.dumps({"step": checkpoint.step, "state": checkpoint.state, "checksum": _checksum(live)})
     folder.mkdir(exist_ok=True)
     with replacing(folder / f"step-{checkpoint.step:06d}.safetensors") as draft:
         try:
-            save_file({name: tensor.contiguous() for name, tensor in live.items()}, draft, {"drillyard": header})
+            save_file(live, draft, {"drillyard": header})
             stored = _read(draft).tensors
         except SafetensorError as error:
             raise DrillyardError(f"The checkpoint could not be written: {error}") from error
         for part, named in checkpoint.tensors.items():
             for name, tensor in named.items():
-                if not torch.equal(stored[part][name], tensor):  # NaN fails too
+                if not torch.equal(stored[part][name], tensor.cpu()):  # NaN fails too
                     raise DrillyardError(f"The checkpoint was discarded: {name} did not read back as the live tensor.")
     for path in [path for path in _paths(folder) if _step(path) <= checkpoint.step][:-keep]:
         path.unlink()

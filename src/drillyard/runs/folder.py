@@ -33,6 +33,7 @@ class Run:
         try:
             about = json.loads((path / "run.json").read_bytes())
             format, self.id, self.verb = about["format"], about["id"], about["verb"]
+            self.about: Mapping[str, Any] = about
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
             raise InputError(f"{path} is not a run folder: it has no readable run.json.") from None
         if format > FORMAT:
@@ -41,7 +42,8 @@ class Run:
         self._metrics = path / "metrics.jsonl"
 
     @classmethod
-    def create(cls, path: Path, verb: str, options: Mapping[str, Any]) -> Self:
+    def create(cls, path: Path, verb: str, options: Mapping[str, Any], more: Mapping[str, Any] | None = None) -> Self:
+        """`more` goes into run.json."""
         require_free(path)
         path.mkdir(parents=True, exist_ok=True)
         try:
@@ -50,7 +52,7 @@ class Run:
             require_free(path)
         write_text(path / "config.toml", config.dumps(options))
         about = {"format": FORMAT, "verb": verb, "id": uuid.uuid4().hex, "release": version("drillyard")}
-        write_text(path / "run.json", json.dumps(about) + "\n")
+        write_text(path / "run.json", json.dumps(about | dict(more or {})) + "\n")
         return cls(path)
 
     @contextmanager
@@ -102,9 +104,8 @@ class Run:
 
 def require_free(path: Path) -> None:
     if (path / "run.json").exists():
-        raise InputError(
-            f"{path} already holds a run. Choose another --out, or continue with `drillyard resume {path}`."
-        )
+        how = "resume=True" if Run(path).verb == "fit" else f"`drillyard resume {path}`"
+        raise InputError(f"{path} already holds a run. Choose another --out, or continue with {how}.")
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")
     if not (parent := next(folder for folder in path.resolve().parents if folder.exists())).is_dir():
@@ -125,7 +126,9 @@ def model_source(name: str) -> str:
         raise InputError(f"'{name}' is a served model, and those are not supported yet. Give a model's name or folder.")
     if not (path / "run.json").exists():
         return str(path.resolve()) if name and path.is_dir() else name
-    for folder in (Run(path).path / "adapter", path / "model"):
+    if Run(path).verb == "fit":
+        raise InputError(f"{name} was made by fit, and holds no language model.")
+    for folder in (path / "adapter", path / "model"):
         if folder.is_dir():
             return str(folder.resolve())
     raise InputError(f"The run {name} has no trained model yet. Finish it with `drillyard resume {name}`.")

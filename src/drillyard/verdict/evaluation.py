@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from drillyard.errors import DrillyardError
 from drillyard.records import Episode
-from drillyard.verdict.intervals import paired_reward, paired_success, wilson
+from drillyard.verdict.intervals import paired_mean, paired_success, wilson
 
 K = TypeVar("K")
 Figures = dict[str, Any]
@@ -18,7 +18,7 @@ def summarize(episodes: Sequence[Episode], knows_success: bool) -> Figures:
     """An evaluation. Each distinct task weighs the same. An episode set aside is unsolved, and has no reward."""
 
     def figures(part: Sequence[Episode]) -> Figures:
-        tasks = _grouped(part, _identity).values()
+        tasks = grouped(part, _identity).values()
         shares = [fmean(episode.solved for episode in task) for task in tasks]
         rewards = [reward for task in tasks if (reward := _reward(task)) is not None]
         return {
@@ -29,8 +29,8 @@ def summarize(episodes: Sequence[Episode], knows_success: bool) -> Figures:
             "reward": fmean(rewards) if rewards else None,
         }
 
-    levels = _grouped(episodes, lambda episode: episode.task.level)
-    kinds = _grouped((episode for episode in episodes if episode.kind), lambda episode: episode.kind or "")
+    levels = grouped(episodes, lambda episode: episode.task.level)
+    kinds = grouped((episode for episode in episodes if episode.kind), lambda episode: episode.kind or "")
     turns = [turn for episode in episodes for turn in episode.turns]
     rewards = [episode.rewards for episode in played(episodes)]
     names = dict.fromkeys(name for row in rewards for name in row)
@@ -49,7 +49,7 @@ def summarize(episodes: Sequence[Episode], knows_success: bool) -> Figures:
 def gain(before: Sequence[Episode], after: Sequence[Episode], knows_success: bool) -> Figures:
     """The change between two evaluations of the same tasks, in the same order."""
     successes, rewards = [], []
-    for pairs in _grouped(zip(before, after, strict=True), lambda pair: pair[0].task_id or _identity(pair[1])).values():
+    for pairs in grouped(zip(before, after, strict=True), lambda pair: pair[0].task_id or _identity(pair[1])).values():
         successes.append(fmean(second.solved - first.solved for first, second in pairs))
         first, second = map(_reward, zip(*pairs, strict=True))
         if first is not None and second is not None:
@@ -58,7 +58,7 @@ def gain(before: Sequence[Episode], after: Sequence[Episode], knows_success: boo
         "success": fmean(successes) if knows_success else None,
         "interval": paired_success(successes) if knows_success else None,
         "reward": fmean(rewards) if rewards else None,
-        "reward_interval": paired_reward(rewards),
+        "reward_interval": paired_mean(rewards),
     }
 
 
@@ -85,7 +85,7 @@ def _reward(episodes: Iterable[Episode]) -> float | None:
     return fmean(rewards) if rewards else None
 
 
-def _grouped(items: Iterable[Any], key: Callable[[Any], K]) -> dict[K, list[Any]]:
+def grouped(items: Iterable[Any], key: Callable[[Any], K]) -> dict[K, list[Any]]:
     groups: dict[K, list[Any]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

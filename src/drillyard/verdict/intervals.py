@@ -28,8 +28,8 @@ def paired_success(differences: Sequence[float]) -> list[float]:
     return [max(mean - half, -1.0), min(mean + half, 1.0)]
 
 
-def paired_reward(differences: Sequence[float]) -> list[float] | None:
-    """Student's interval for a gain in reward. One task gives none."""
+def paired_mean(differences: Sequence[float]) -> list[float] | None:
+    """Student's interval for a change in reward or loss. One task gives none."""
     if (count := len(differences)) < 2:
         return None
     mean = statistics.fmean(differences)

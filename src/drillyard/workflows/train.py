@@ -14,7 +14,9 @@ from drillyard.runs import config
 from drillyard.runs.folder import Run, fresh_path, model_source, require_free
 from drillyard.runs.store import lasting_url
 from drillyard.verdict.evaluation import Figures
+from drillyard.workflows.settings import check_step
 from drillyard.workflows.setup import EnvLike, Setting, prepare
+from drillyard.workflows.sft import resume_sft
 
 WARM_START = 10  # steps, where the environment has an expert and no default of its own
 
@@ -30,8 +32,8 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
 
     from drillyard.workflows.trainer import Trainer, start  # torch takes seconds to import
 
-    options, network = start(options, rehearsal)
-    run = Run.create(out, "train", {"env": recipe.name} | dict(options))
+    network, settings = start(options, rehearsal)
+    run = Run.create(out, "train", {"env": recipe.name} | settings)
     with run.writing():
         return Trainer(run, setting, options, network).train()
 
@@ -44,22 +46,29 @@ def resume(
     env_options: dict[str, Any] | None = None,
     store: str | None = None,
 ) -> Figures:
-    """Continue a run from its last checkpoint, to `steps` reward steps in all, and return its report.
+    """Continue a run from its last checkpoint, to `steps` in all after any warm start, and return its report.
 
     The keywords give again what the run folder could not keep: a class with no file, a secret, an object.
     """
     folder = Run(Path(os.path.expanduser(run)))
-    if folder.verb != "train":
+    if folder.verb == "fit":
+        raise InputError(f"{run} was made by fit, which needs your module and data. Call it again with resume=True.")
+    if folder.verb == "eval":
         raise InputError(f"{run} holds an evaluation, and only a training run can be resumed.")
     with folder.writing():
+        if folder.verb == "sft":
+            if env or env_options or store:
+                raise InputError(f"{run} was made by sft, which has no environment and no store. Give only --steps.")
+            return resume_sft(folder, steps)
         given = {"config": folder.path / "config.toml", "steps": steps, "env_options": env_options, "store": store}
         _require_unchanged(folder.config().get("env_options", {}), env_options or {})
         setting, options = prepare(TrainOptions, env, given)
 
-        from drillyard.workflows.trainer import Trainer, load
+        from drillyard.workflows.trainer import Trainer, start
 
-        trainer = Trainer(folder, setting, options, load(options))
-        folder.save_config({"env": setting.arena.recipe.name} | dict(options))
+        network, settings = start(options, [])
+        trainer = Trainer(folder, setting, options, network)
+        folder.save_config({"env": setting.arena.recipe.name} | settings)
         return trainer.train()
 
 
@@ -79,6 +88,9 @@ def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
         raise InputError(f"A warm start imitates an expert, and {recipe.cls.__name__} has none. Pass --warm-start 0.")
     if options.episodes:
         steps = math.ceil(options.episodes / (options.tasks_per_step * options.group_size * options.accumulation))
+    check_step(options, validates=options.eval_every > 0)
+    if options.eval_every and not options.eval_episodes:
+        raise InputError("--eval-every plays --eval-episodes validation tasks, which is 0. Raise it.")
     if options.split == "train":
         raise InputError("The verdict needs tasks that training never sees. Pass --split test or validation.")
     if options.min_new_tokens > options.max_new_tokens:

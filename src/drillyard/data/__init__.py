@@ -1,0 +1,1 @@
+"""Users' data: files into rows, rows into conversations, and the order in which they are trained on."""

@@ -1,0 +1,210 @@
+"""From rows in any of the usual layouts to conversations."""
+
+import difflib
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from drillyard.data.files import NUMBERS_AS_TEXT, Row, column, named, read_rows
+from drillyard.data.sources import Source
+from drillyard.errors import InputError, unknown
+from drillyard.records import Message, Split
+
+CHATS, QUESTIONS, ANSWERS = (
+    ("messages", "conversations"),
+    ("instruction", "prompt"),
+    ("response", "output", "completion"),
+)
+OPTIONAL = ("agent", "system", "input", "context")
+FIELDS = (*CHATS, *QUESTIONS, *ANSWERS, "text", *OPTIONAL)
+ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
+ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant")
+ROLES |= dict.fromkeys(("tool", "observation"), "tool")
+MOST_AGENTS, LONGEST_NAME = 1000, 100
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """A chat, or plain `text`. An assistant's message is a target unless its `weight` is 0."""
+
+    place: str
+    split: Split
+    agent: str | None
+    messages: tuple[Message, ...] = ()
+    text: str = ""
+
+    @property
+    def prompt(self) -> str:
+        """Equal for rows that ask the same, whatever their agent, system prompt, case and spacing."""
+        asked = [message["content"] for message in self.messages if message["role"] == "user"]
+        return " ".join(" ".join(asked or [self.text, *(m["content"] for m in self.messages)]).casefold().split())
+
+
+@dataclass
+class Corpus:
+    rows: list[Conversation] = field(default_factory=list)
+    dropped: dict[str, list[tuple[str | None, str]]] = field(default_factory=dict)  # by reason: agent and place
+    files: Counter[str] = field(default_factory=Counter)
+    ignored: dict[str, None] = field(default_factory=dict)  # columns
+
+    def drop(self, reason: str, agent: str | None, place: str) -> None:
+        self.dropped.setdefault(reason, []).append((agent, place))
+
+
+def read_corpus(sources: Iterable[Source], columns: Mapping[str, str], agent: str | None) -> Corpus:
+    """`columns` maps fields to the columns that hold them. `agent` is for rows that name none."""
+    columns = {column(name): column(source) for name, source in columns.items()}
+    for name in columns.keys() - set(FIELDS):
+        raise InputError(f"{unknown('field', name, FIELDS)} Write --columns FIELD=COLUMN.")
+    corpus, seen, checked = Corpus(), set[str](), set[tuple[str, ...]]()
+    for source in sources:
+        for row in read_rows(source.path, source.label, {*FIELDS, *columns.values()}):
+            values = {name: value for name, value in row.values.items() if name not in (*columns, *columns.values())}
+            values |= {name: row.values[own] for name, own in columns.items() if own in row.values}
+            if (names := tuple(row.values)) not in checked:
+                _check_columns(row, values, columns)
+                checked.add(names)
+                seen.update(names)
+            if all(_is_blank(value) for value in row.values.values()):
+                continue
+            corpus.files[source.label] += 1
+            _add(corpus, _Reader(row.place, values), source, agent)
+    for name in sorted(set(columns.values()) - seen - {""}):
+        raise unknown("column", name, seen)
+    _check_agents(corpus.rows)
+    return corpus
+
+
+def _check_columns(row: Row, values: Mapping[str, Any], columns: Mapping[str, str]) -> None:
+    names = values.keys()
+    if not (names & {*CHATS, "text"} or (names & {*QUESTIONS, "input"} and names & set(ANSWERS))):
+        for name in sorted(set(columns.values()) - row.values.keys() - {""}):
+            raise InputError(f"{row.place}: {unknown('column', name, row.values)}")
+        raise InputError(
+            f"{row.place}: the fields {', '.join(row.values)[:200]} hold no conversation. A row needs messages, "
+            "conversations, text, or a prompt and a completion. Name yours, as in --columns prompt=Q,completion=A."
+        )
+    for name in names - set(FIELDS):
+        for near in difflib.get_close_matches(name, set(OPTIONAL) - names - columns.keys(), 1, 0.8):
+            raise InputError(
+                f"{row.place}: is the column '{name}' meant as '{near}'? "
+                f"If so, pass --columns {near}={name}. If not, pass --columns {near}=."
+            )
+
+
+def _add(corpus: Corpus, row: "_Reader", source: Source, default: str | None) -> None:
+    agent = row.text("agent").strip() or source.agent or default
+    messages = row.messages(agent)
+    text = "" if messages else row.text("text")
+    corpus.ignored |= dict.fromkeys(name for name, value in row.unread.items() if not _is_blank(value))
+    if not text.strip() and not any(is_target(message) for message in messages[1:]):
+        corpus.drop("no prompt" if any(map(is_target, messages)) else "no reply", agent, row.place)
+    else:
+        corpus.rows.append(Conversation(row.place, source.split, agent, tuple(messages), text))
+
+
+def is_target(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0 and bool(message["content"].strip())
+
+
+def _check_agents(rows: Iterable[Conversation]) -> None:
+    first: dict[str | None, Conversation] = {}
+    for row in rows:
+        other = first.setdefault(row.agent and row.agent.casefold(), row)
+        if other.agent != row.agent:
+            raise InputError(f"{row.place}: is the agent '{row.agent}' the same as '{other.agent}'? Spell it one way.")
+        if row.agent and row is other and (len(row.agent) > LONGEST_NAME or not row.agent.isprintable()):
+            raise InputError(f"{row.place}: an agent's name is one line of at most {LONGEST_NAME} characters.")
+        if len(first) > MOST_AGENTS:
+            raise InputError(f"The data has over {MOST_AGENTS} agents. Is `agent` the right column? See --columns.")
+    if None in first and len(first) > 1:
+        raise InputError(f"{first[None].place}: this row names no agent, but others do. Name one, or pass --agent.")
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+class _Reader:
+    """Takes the fields of one row, so that those left `unread` can be reported."""
+
+    def __init__(self, place: str, values: dict[str, Any]) -> None:
+        self.place, self.unread = place, values
+
+    def text(self, name: str) -> str:
+        return self._text(self.unread.pop(name, None), name)
+
+    def messages(self, agent: str | None) -> list[Message]:
+        """Empty for a row of plain text."""
+        if chat := self._one_of(CHATS):
+            messages = self._chat(self.unread.pop(chat), chat, agent)
+        elif "text" in self.unread and not self._one_of(ANSWERS) and not self.unread.keys() & set(QUESTIONS):
+            return []
+        else:
+            messages = self._exchange(agent)
+        if (system := self.text("system")).strip() and messages and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        return messages
+
+    def _exchange(self, agent: str | None) -> list[Message]:
+        question, answer = self._one_of(QUESTIONS) or "", self._one_of(ANSWERS) or ""
+        if self._holds_messages(question):
+            asked = [turn | {"weight": 0} for turn in self._chat(self.unread.pop(question), question, agent)]
+        else:
+            parts = [text for name in (question, "input", "context") if (text := self.text(name)).strip()]
+            asked = [{"role": "user", "content": "\n\n".join(parts)}] if parts else []
+        if self._holds_messages(answer) and (asked[:1] and "weight" in asked[0]):
+            return asked + self._chat(self.unread.pop(answer), answer, agent)
+        return asked + ([{"role": "assistant", "content": self.text(answer)}] if answer else [])
+
+    def _holds_messages(self, name: str) -> bool:
+        """As a list, or as its JSON in a table's cell."""
+        value = self.unread.get(name)
+        starts = isinstance(value, str) and "".join(value[:40].split()).startswith(('[{"role":', '[{"content":'))
+        return isinstance(value, list) or (starts and '"role"' in str(value) and str(value).rstrip().endswith("}]"))
+
+    def _one_of(self, names: tuple[str, ...]) -> str | None:
+        present = [name for name in names if not _is_blank(self.unread.get(name))]
+        if any(self.unread[name] != self.unread[present[0]] for name in present[1:]):
+            raise self._error(f"it has both {present[0]} and {present[1]}. Leave one out with --columns {present[1]}=")
+        return present[0] if present else None
+
+    def _chat(self, value: Any, name: str, agent: str | None) -> list[Message]:
+        if isinstance(value, str):
+            try:
+                value = NUMBERS_AS_TEXT.decode(value)
+            except (json.JSONDecodeError, RecursionError):
+                raise self._error(f"{name} must be a list of messages, which in a table's cell is JSON") from None
+        if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
+            raise self._error(f"{name} must be a list of messages, each with a role and content")
+        return [self._message(named(message, self.place), number, agent) for number, message in enumerate(value, 1)]
+
+    def _message(self, values: dict[str, Any], number: int, agent: str | None) -> Message:
+        role = column(self._text(values.get("role") or values.get("from"), f"the role of message {number}"))
+        if role == "function_call" or not all(_is_blank(values.get(key)) for key in ("tool_calls", "function_call")):
+            raise self._error(f"message {number} holds a tool call, which cannot be trained on yet. Put it in content")
+        if not role or not values.keys() & {"content", "value"}:
+            raise self._error(f"message {number} needs a role and content, or from and value")
+        if role not in ROLES and role != column(agent or ""):
+            raise self._error(f"message {number} has the role '{role[:50]}'. Use system, user, assistant or tool")
+        content = values["content"] if values.get("content") is not None else values.get("value")
+        if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+            content = "".join(self._text(part.get("text"), f"message {number}") for part in content)
+        message: Message = {"role": ROLES.get(role, "assistant"), "content": self._text(content, f"message {number}")}
+        return message | {"weight": 0} if values.get("weight") in (0, "0", "0.0") else message
+
+    def _text(self, value: Any, what: str) -> str:
+        """Parquet has typed columns, which are spelled as JSON or a table would spell them."""
+        if isinstance(value, str):
+            return value
+        if isinstance(value, dict | list | bytes):
+            raise self._error(f"{what} must be text, not {type(value).__name__}")
+        return "" if _is_blank(value) else json.dumps(value) if isinstance(value, bool) else str(value)
+
+    def _error(self, text: str) -> InputError:
+        return InputError(f"{self.place}: {text}.")

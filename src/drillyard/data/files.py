@@ -1,0 +1,173 @@
+"""Rows from JSON, JSON Lines, CSV, TSV and Parquet files. No type is inferred: `007` and `NA` stay as they are."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from drillyard.errors import InputError, summary
+
+LARGEST = 2**31  # bytes of a file
+TITLE_LINES = 20  # that may stand above a header
+SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte order marks
+NUMBERS_AS_TEXT = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+
+
+class Row(NamedTuple):
+    place: str  # the file and the line
+    values: dict[str, Any]  # by column, in lower case
+
+
+def read_rows(path: Path, label: str, expected: Collection[str]) -> Iterator[Row]:
+    """`label` names the file in errors. The `expected` columns tell a header from a title, and a row from a wrapper."""
+    if not (reader := READERS.get(path.suffix.lower())):
+        raise InputError(f"{label} is not a data file. Save it as one of {', '.join(READERS)}.")
+    empty = True
+    try:
+        if path.stat().st_size > LARGEST:
+            raise InputError(f"{label} is over 2 GB. Train on a sample of it, or split it into a folder of files.")
+        for where, values in reader(path, label, expected):
+            if not isinstance(values, dict):
+                raise InputError(f"{label}, {where}: a row must be an object with named fields.")
+            if values:
+                empty = False
+                yield Row(f"{label}, {where}", named(values, f"{label}, {where}"))
+    except OSError as error:
+        raise InputError(f"{label} cannot be read: {error.strerror or error}.") from None
+    if empty:
+        raise InputError(f"{label} has no rows.")
+
+
+def column(name: str) -> str:
+    return name.strip().lower()
+
+
+def named(values: dict[str, Any], place: str) -> dict[str, Any]:
+    lowered = {column(name): value for name, value in values.items()}
+    if len(lowered) < len(values):
+        raise InputError(f"{place}: two of the fields {', '.join(values)} differ only in case or spaces. Rename one.")
+    return lowered
+
+
+def _text(path: Path, label: str) -> str:
+    content = path.read_bytes()
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{label}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _json(path: Path, label: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Objects one after another, or in an array, or in an array under one key. Either suffix may hold any of these."""
+    text = _text(path, label)
+    position, line, in_array = 0, 1, False
+
+    def skip(to: int) -> str:
+        """Move past `to` and any space, and return the next character."""
+        nonlocal position, line
+        space = SPACE.match(text, to)
+        assert space
+        position, line = space.end(), line + text.count("\n", position, space.end())
+        return text[position : position + 1]
+
+    ahead = skip(0)
+    while ahead:
+        if ahead == ("]" if in_array else "[") or (ahead == "," and position):
+            in_array ^= ahead != ","
+            ahead = skip(position + 1)
+            continue
+        try:
+            value, end = NUMBERS_AS_TEXT.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{label}, line {line}: this row is not valid JSON. {error}.") from None
+        except RecursionError:
+            raise InputError(f"{label}, line {line}: this row is nested too deeply.") from None
+        if inner := _wrapped(value, expected):
+            yield from ((f"row {number}", row) for number, row in enumerate(inner, 1))
+        else:
+            yield f"line {line}", value
+        ahead = skip(end)
+    if in_array:
+        raise InputError(f"{label}, line {line}: the file ends before its array does. Was it cut short?")
+
+
+def _wrapped(value: Any, expected: Collection[str]) -> list[Any] | None:
+    """The rows of {"data": [...]}."""
+
+    def is_row(value: Any) -> bool:
+        return isinstance(value, dict) and any(column(name) in expected for name in value)
+
+    if not isinstance(value, dict) or is_row(value):
+        return None
+    lists = [inner for inner in value.values() if isinstance(inner, list) and inner and is_row(inner[0])]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _table(path: Path, label: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
+    lines = io.StringIO(_text(path, label), newline="")
+    csv.field_size_limit(LARGEST - 1)
+    top = list(islice(lines, TITLE_LINES))
+    if not top:
+        return
+    above, separator = _header(top, "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", expected)
+    lines.seek(0)
+    spaced = f"{separator} " in top[above]
+    reader = csv.reader(islice(lines, above, None), delimiter=separator, strict=True, skipinitialspace=spaced)
+    line = above + 1
+    try:
+        header = next(reader)
+        names = [name for name in map(column, header) if name]
+        if len(set(names)) < len(names):
+            raise InputError(f"{label}, line {line}: the header names a column twice. Rename one.")
+        width = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
+        line += 1
+        for cells in reader:
+            if cells != header and any(cell.strip() for cell in cells):
+                if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+                    raise InputError(
+                        f"{label}, line {line}: {len(cells)} cells under {width} columns. "
+                        "Put quotes around text that holds a separator or a line break."
+                    )
+                yield f"line {line}", {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{label}, line {line}: {error}. Quote the whole cell, and double any quote in it.") from None
+
+
+def _header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[int, str]:
+    """The first line and separator that give the most expected columns. Where none does, the first line of text."""
+
+    def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
+        index, separator = candidate
+        cells = {
+            column(cell) for cell in next(csv.reader([lines[index]], delimiter=separator, skipinitialspace=True), [])
+        }
+        return sum(cell in expected for cell in cells), any(cells), -index, len(cells)
+
+    return max(((index, separator) for index in range(len(lines)) for separator in separators), key=merit)
+
+
+def _parquet(path: Path, label: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
+    import pyarrow.parquet  # slow to import
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(4096) for row in batch.to_pylist())
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{label} is not a whole Parquet file. {summary(error)}") from None
+
+
+READERS: dict[str, Callable[[Path, str, Collection[str]], Iterator[tuple[str, Any]]]] = {
+    ".jsonl": _json,
+    ".ndjson": _json,
+    ".json": _json,
+    ".csv": _table,
+    ".tsv": _table,
+    ".parquet": _parquet,
+}

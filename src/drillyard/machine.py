@@ -1,0 +1,48 @@
+"""The device that tensors live on, and what the work costs there."""
+
+import resource
+import sys
+import time
+from collections import defaultdict
+
+import torch
+
+from drillyard.errors import InputError, summary
+
+
+def find_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        torch.ones(1, device=name).tolist()
+    except (RuntimeError, AssertionError, ImportError) as error:  # each back end reports its absence in its own way
+        raise InputError(f"The device '{name}' cannot be used. Choose cpu or auto. {summary(error)[:100]}") from None
+    return torch.device(name)
+
+
+class Stopwatch:
+    """Adds up time by the name of the work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._accelerator = None if device.type == "cpu" else device
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._last = time.perf_counter()
+
+    def lap(self, name: str) -> float:
+        """The time since the last lap went to `name`. Returns the clock."""
+        if self._accelerator:
+            torch.accelerator.synchronize(self._accelerator)
+        before, self._last = self._last, time.perf_counter()
+        self._seconds[name] += self._last - before
+        return self._last
+
+    def take(self) -> dict[str, float]:
+        """The sums so far, which then start again."""
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return dict(seconds)
+
+    def peak_gigabytes(self) -> float:
+        """Of the whole process, or of the tensors on a CUDA device."""
+        if self._accelerator and self._accelerator.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._accelerator) / 1e9
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

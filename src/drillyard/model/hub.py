@@ -1,0 +1,93 @@
+"""Where a model's files are, and why they cannot be had."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from httpx2 import TransportError
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
+from safetensors import SafetensorError
+
+from drillyard.errors import DrillyardError, InputError, summary
+from drillyard.options import ModelOptions
+
+
+@contextmanager
+def fetching(name: str, options: ModelOptions) -> Iterator[dict[str, Any]]:
+    """Yields the keywords for `from_pretrained`, and puts its errors into a line."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        cache = options.cache_dir and os.path.expanduser(options.cache_dir)
+        yield {
+            "local_files_only": _is_offline(name),
+            "cache_dir": cache,
+            "trust_remote_code": options.trust_remote_code,
+        }
+    except (OSError, ValueError, SafetensorError) as error:
+        raise _explain(name, error) from error
+
+
+def base_of(folder: Path) -> str | None:
+    """The base model, where the folder holds an adapter."""
+    if not (config := folder / "adapter_config.json").is_file():
+        return None
+    if not any(folder.glob("adapter_model.*")):
+        raise InputError(f"The adapter in {folder} has no weights: adapter_model.safetensors is missing.")
+    try:
+        return str(json.loads(config.read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{config} is damaged: it must be JSON that names base_model_name_or_path.") from None
+
+
+def _is_offline(name: str) -> bool:
+    """Ask the Hub once. Left to itself, transformers retries each missing file for half a minute."""
+    if not Path(name).is_dir():
+        try:
+            get_hf_file_metadata(hf_hub_url(name, "config.json"))
+        except (TransportError, OfflineModeIsEnabled):
+            return True
+        except HfHubHTTPError:  # it answers, and loading meets the same refusal unless the model is cached
+            pass
+    return False
+
+
+def _explain(name: str, error: BaseException) -> Exception:
+    """The cause behind transformers' own long message."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, GatedRepoError):
+            return InputError(f"The model '{name}' is gated. Accept its terms on the Hub and run `hf auth login`.")
+        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
+            return InputError(
+                f"Unknown model '{name}': it is neither a folder nor a model that you can see on the Hub."
+            )
+        if isinstance(cause, LocalEntryNotFoundError) and _is_offline(name):
+            return DrillyardError(
+                f"The model '{name}' is not cached, and the Hugging Face Hub cannot be reached. "
+                "Check the name and the network, or give a model folder."
+            )
+        if isinstance(cause, HfHubHTTPError):
+            status = cause.response.status_code
+            kind = InputError if status in (401, 403, 404) else DrillyardError
+            return kind(f"The Hub refuses the model '{name}' with status {status}. Check the name, and your access.")
+        if isinstance(cause, OSError) and cause.errno:
+            return cause
+        cause = cause.__cause__ or cause.__context__
+    if "trust_remote_code" in str(error):
+        return InputError(f"The model '{name}' comes with its own code. If you trust it, pass --trust-remote-code.")
+    if "backend tokenizer" in str(error):
+        return InputError(f"The model '{name}' has no tokenizer that can be read. Save its tokenizer.json beside it.")
+    return InputError(f"The model '{name}' cannot be loaded. {summary(error)}")

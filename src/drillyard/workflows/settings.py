@@ -1,0 +1,71 @@
+"""From keywords and a config file to checked options."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from drillyard.errors import InputError, unknown
+from drillyard.options import StepOptions, Strict, TrainOptions
+from drillyard.runs import config
+
+O = TypeVar("O", bound=Strict)  # noqa: E741
+Layer = Mapping[str, Any]
+
+
+def layers_of(given: Layer) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the file that `config` names says, and the other keywords."""
+    given = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in given.items()}
+    return config.read(Path(os.path.expanduser(path))) if (path := given.pop("config", None)) else {}, given
+
+
+def settle(kind: type[O], given: Layer) -> O:
+    return build(kind, layers_of(given))
+
+
+def build(kind: type[O], layers: Sequence[Layer]) -> O:
+    values = merge(kind, layers)
+    for key in config.withheld(values):
+        flag = f"-e {key.split('.')[1]}=..." if key.startswith("env_options.") else f"--{key}"
+        raise InputError(f"'{key}' was not saved, because it may be a secret or is no TOML value. Pass {flag} again.")
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"The option '{first['loc'][0]}' cannot be {first['input']!r}. {first['msg']}.") from None
+
+
+def merge(kind: type[Strict], layers: Sequence[Layer]) -> dict[str, Any]:
+    """Later layers win. None leaves an option as it was."""
+    values: dict[str, Any] = {}
+    length = "episodes" if kind is TrainOptions else "epochs"  # the other way to say how long a run is
+    for layer in layers:
+        layer = {key.replace("-", "_"): value for key, value in layer.items() if value is not None}
+        for key in layer.keys() - kind.model_fields.keys():
+            raise unknown("option", key, kind.model_fields)
+        if {"steps", length} <= layer.keys():
+            raise InputError(f"Give either steps or {length}, not both.")
+        if layer.keys() & {"steps", length}:
+            values = {key: value for key, value in values.items() if key not in ("steps", length)}
+        if not isinstance(own := layer.get("env_options", {}), Mapping):
+            raise InputError("env_options must be a table of keywords for the environment's constructor.")
+        if "env_options" in layer:
+            layer["env_options"] = {**values.get("env_options", {}), **own}
+        for key in layer.keys() & {"optimizer", "schedule", "loss"}:
+            layer[key] = layer[key].lower() if isinstance(layer[key], str) else layer[key]
+        values |= layer
+    return values
+
+
+def check_step(options: StepOptions, validates: bool) -> None:
+    """Refuse options of the optimiser step that could have no effect."""
+    if not validates and (options.patience or options.schedule == "plateau"):
+        raise InputError("Patience and the plateau schedule act on validations. Set how often with --eval-every.")
+    if options.momentum and options.optimizer not in ("sgd", "rmsprop"):
+        raise InputError("Momentum is for the sgd and rmsprop optimisers.")
+    for name in ("tensorboard", "wandb"):
+        if getattr(options, name) and not importlib.util.find_spec(name):
+            raise InputError(f"The option '{name}' needs its package. Run: pip install {name}")

@@ -1,0 +1,74 @@
+"""`drillyard sft`: one adapter that plays every agent of a data set."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from drillyard.data.conversations import Corpus, read_corpus
+from drillyard.data.sources import find_sources, lasting_name
+from drillyard.errors import InputError
+from drillyard.options import SftOptions
+from drillyard.runs.folder import Run, fresh_path, model_source, require_free
+from drillyard.workflows.settings import build, check_step, layers_of
+
+Figures = dict[str, Any]
+
+
+def sft(data: str | os.PathLike[str] | None = None, **given: Any) -> Figures:
+    """Fine-tune a model on conversations, and return the run's report. The keywords are the flags of `sft`."""
+    data, options = _prepare(data, given)
+    name = Path(data).stem
+    out = Path(os.path.expanduser(options.out)) if options.out else fresh_path(name)
+    if not options.dry_run:
+        require_free(out)
+    corpus = _read(data, options)
+    fingerprint = _fingerprint(corpus)
+
+    from drillyard.workflows.tuner import Tuner  # torch takes seconds to import
+
+    tuner = Tuner(corpus, options)
+    if options.dry_run:
+        return tuner.preview()
+    tuner.load()
+    run = Run.create(out, "sft", {"data": lasting_name(data)} | tuner.settings(), {"data": fingerprint})
+    with run.writing():
+        return tuner.train(run)
+
+
+def resume_sft(run: Run, steps: int | None) -> Figures:
+    data, options = _prepare(None, {"config": run.path / "config.toml", "steps": steps})
+    corpus = _read(data, options)
+    if _fingerprint(corpus) != run.about["data"]:
+        raise InputError(f"{data} has changed since the run began. Restore it, or start a new run with --model RUN.")
+
+    from drillyard.workflows.tuner import Tuner
+
+    tuner = Tuner(corpus, options)
+    tuner.load()
+    return tuner.train(run, {"data": data} | tuner.settings())
+
+
+def _prepare(data: str | os.PathLike[str] | None, given: dict[str, Any]) -> tuple[str, SftOptions]:
+    file, given = layers_of(given)
+    named = file.pop("data", None)
+    if not isinstance(data := data or named, str | os.PathLike):
+        raise InputError("Name the data: a file, a folder, or a data set on the Hub.")
+    options = build(SftOptions, [file, given])
+    check_step(options, validates=options.eval_every > 0)
+    if options.full and options.lora_dropout:
+        raise InputError("--lora-dropout is for an adapter, and --full trains none. Leave one out.")
+    return os.fspath(data), options.model_copy(update={"model": model_source(options.model)})
+
+
+def _read(data: str, options: SftOptions) -> Corpus:
+    cache = options.cache_dir and os.path.expanduser(options.cache_dir)
+    return read_corpus(find_sources(data, options.files, cache), options.columns, options.agent)
+
+
+def _fingerprint(corpus: Corpus) -> str:
+    digest = hashlib.sha256()
+    for row in corpus.rows:
+        digest.update(json.dumps([row.split, row.agent, row.messages, row.text]).encode())
+    return digest.hexdigest()

@@ -1,0 +1,39 @@
+"""`drillyard.load`: a trained model to talk to."""
+
+import os
+import random
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from drillyard.errors import InputError
+from drillyard.options import ChatOptions
+from drillyard.policies.base import Policy, View
+from drillyard.records import Episode, Message, is_message
+from drillyard.workflows.settings import settle
+from drillyard.workflows.setup import local_policy
+
+
+class Speaker:
+    """It keeps no conversation, and threads may share it."""
+
+    def __init__(self, policy: Policy, options: ChatOptions) -> None:
+        self._policy, self._system = policy, options.system
+        self._rng, self._lock = random.Random(options.seed), threading.Lock()
+
+    def reply(self, messages: str | Sequence[Message]) -> Message:
+        """The assistant's next message. `truncated` is there where the length limit cut it."""
+        chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        if not (chat and all(map(is_message, chat))) or chat[-1]["role"] == "assistant":
+            raise InputError("Give messages that each have a role and text content, of which the last awaits a reply.")
+        if self._system and chat[0]["role"] != "system":
+            chat.insert(0, {"role": "system", "content": self._system})
+        with self._lock:
+            (reply,) = self._policy([View(Episode.of(chat), None, self._rng, str)])
+        return {"role": "assistant", "content": reply.text} | ({"truncated": True} if reply.truncated else {})
+
+
+def load(run: str | os.PathLike[str], **given: Any) -> Speaker:
+    """Load a run, or any other model. The keywords are the flags of `chat`."""
+    options = settle(ChatOptions, given)
+    return Speaker(local_policy(os.fspath(run), options, options.temperature), options)
