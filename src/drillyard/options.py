@@ -161,6 +161,7 @@ class SftOptions(TuningOptions, StepOptions):
     agent: str | None = _option(None, "the agent of rows that name none")
     agent_prefix: str = _option("<|agent:", "what comes before the name in an agent's token")
     agent_suffix: str = _option("|>", "what comes after it")
+    memory: float | None = _option(1.5, "gigabytes of activations; a larger step is split", gt=0, le=1024)
     lora_dropout: float = _option(0.0, "dropout on the adapter's inputs", ge=0, lt=1)
     learning_rate: Rate = 5e-4
     warmup: Warmup = 5

@@ -3,6 +3,8 @@
 The modules stay PEFT's own and only their `forward` is replaced, so that an adapter saves and loads as usual.
 """
 
+import math
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -17,6 +19,15 @@ def best_precision() -> Literal["float32", "bfloat16"]:
     """bfloat16 where the processor multiplies it natively. Elsewhere it is slower than float32."""
     capabilities = torch.cpu.get_capabilities()
     return "bfloat16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "float32"
+
+
+@cache
+def _stock_from() -> float:
+    """From how many rows PyTorch's own float32 product, MKL's, is faster than oneDNN's.
+
+    oneDNN leads by prepacking, which counts for few rows, and by AVX-512, which MKL uses only on Intel's chips.
+    """
+    return 256 if torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_f") else math.inf
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,11 +61,14 @@ class FastLinear:
         rows = states.reshape(-1, states.shape[-1])
         differentiable: Any = _Linear.apply
         output: Tensor = differentiable(self, rows, *self.factors) if torch.is_grad_enabled() else self.compute(rows)[0]
-        return output.view(*states.shape[:-1], -1)
+        return output if states.ndim == 2 else output.view(*states.shape[:-1], -1)
 
     def compute(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and the rows after the first factor."""
-        output = _product(rows, self.packed, self.bias)
+        if len(rows) >= _stock_from():
+            output = nn.functional.linear(rows, self.weight, self.bias)
+        else:
+            output = _product(rows, self.packed, self.bias)
         if not self.factors:
             return output, None
         narrow = torch.mm(rows, self.down)
@@ -73,8 +87,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         layer, gradient = ctx.layer, gradients[0].contiguous()
-        # PyTorch sends bfloat16 products to oneDNN by itself, but float32 ones to a slower library.
-        to_rows = _product(gradient, layer.weight.T) if gradient.dtype == torch.float32 else gradient @ layer.weight
+        # PyTorch sends bfloat16 products to oneDNN by itself, but float32 ones to MKL.
+        stock = gradient.dtype != torch.float32 or len(gradient) >= _stock_from()
+        to_rows = gradient @ layer.weight if stock else _product(gradient, layer.weight.T)
         if not layer.factors:
             return None, to_rows
         rows, narrow = ctx.saved_tensors
@@ -89,13 +104,13 @@ class _TokenRows:
     def __init__(self, layer: Any) -> None:
         self._layer, self._base, self._rows = layer, layer.base_layer, layer.trainable_tokens_delta["default"]
         self._ids = torch.tensor(layer.token_indices["default"], device=self._rows.device)
+        self._base.weight.data[self._ids] = 0  # the trained rows stand in for these, so they can simply be added
 
     def __call__(self, inputs: Tensor) -> Tensor:
         output: Tensor = self._base(inputs)
         rows = self._rows.to(output.dtype)
         if isinstance(self._base, nn.Linear):
-            bias = None if self._base.bias is None else self._base.bias[self._ids]
-            return output.index_copy_(-1, self._ids, nn.functional.linear(inputs, rows, bias))
+            return output.index_add_(-1, self._ids, nn.functional.linear(inputs, rows))
         *places, which = (inputs[..., None] == self._ids).nonzero(as_tuple=True)
         scale = self._layer._get_embed_scale()
         return output.index_put(tuple(places), rows[which] if scale is None else rows[which] * scale.to(rows.dtype))

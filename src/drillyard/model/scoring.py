@@ -99,13 +99,30 @@ def _through_head(
     return chunks
 
 
+class _Picked(torch.autograd.Function):
+    """logits.log_softmax(1)[rows, tokens], with a gradient that needs no further tensor of that size."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        ctx.logprobs, ctx.places = logits.log_softmax(1), (rows, tokens)
+        picked: Tensor = ctx.logprobs[rows, tokens]
+        return picked
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        chances, ctx.logprobs = ctx.logprobs.exp_(), None
+        totals = chances.new_zeros(len(chances)).index_add_(0, ctx.places[0], gradients[0])
+        return chances.mul_(-totals[:, None]).index_put_(ctx.places, gradients[0], accumulate=True), None, None
+
+
 def _scores(logits: Tensor, places: _Places, temperature: float) -> Scores:
     targets = [(row, index, token) for row, (_, members) in enumerate(places) for index, token in members]
     rows, index, tokens = torch.tensor(targets).unbind(1)
     allowed, support = [place[1] for place, _ in places], [place[2] for place, _ in places]
 
     def within(sets: Sequence[bytes | None]) -> Tensor:
-        return restrict(logits, sets).log_softmax(1)[rows, tokens]
+        logprobs: Tensor = _Picked.apply(restrict(logits, sets), rows, tokens)
+        return logprobs
 
     if temperature != 1:
         logits = logits / temperature
