@@ -102,6 +102,12 @@ class Options(ReplyOptions):
     split: Split = _option("test", "where the evaluated tasks come from")
     parallel: int = _option(128, "episodes played at once", ge=1, le=4096)
     env_timeout: float = _option(60.0, "seconds that one call of the environment may take", gt=0, le=86_400)
+    player: Annotated[dict[str, Any], BeforeValidator(_pairs)] = _option(
+        {}, "NAME=P: the model that answers the environment's `ask`; P may also be base or self"
+    )
+    player_temperature: float = _option(0.7, "of those players; 0 is greedy", ge=0)
+    player_top_p: float = _option(0.9, "of those players", gt=0, le=1)
+    player_max_new_tokens: int = _option(64, "their longest reply, in tokens", ge=1)
 
 
 class PlayOptions(Options):
@@ -117,7 +123,7 @@ class EvalOptions(PlayOptions):
 
 
 class TrainOptions(TuningOptions, Options, StepOptions):
-    algorithm: Literal["grpo"] = _option("grpo", "how rewards become gradients")
+    algorithm: str = _option("grpo", "grpo, ppo, rloo, dr_grpo, dapo, gspo, gigpo, rejection, or file.py:function")
     steps: int = _option(60, "reward steps", ge=0)
     episodes: int | None = _option(None, "training episodes, in place of --steps", ge=1)
     warm_start: int | None = _option(None, "imitation steps first; 10 where the environment has an expert", ge=0)
@@ -125,14 +131,21 @@ class TrainOptions(TuningOptions, Options, StepOptions):
     eval_episodes: int = _option(200, "held-out episodes in each evaluation; 0 turns it off", ge=0, le=1_000_000)
 
     tasks_per_step: int = _option(8, "tasks in a batch", ge=1, le=10_000)
-    group_size: int = _option(8, "episodes of each task", ge=2, le=1024)
+    group_size: int = _option(8, "episodes of each task", ge=1, le=1024)
     temperature: float = _option(1.0, "sampling temperature in training; evaluation is greedy", gt=0)
     min_new_tokens: int = _option(0, "the shortest reply in training, where there is no action pattern", ge=0)
 
     warm_learning_rate: float = _option(1e-3, "of the imitation steps", gt=0)
     warm_episodes: int = _option(16, "expert episodes in an imitation step", ge=1, le=10_000)
-    epochs: int = _option(1, "updates on each step's episodes", ge=1)
+    epochs: int = _option(1, "passes over each step's episodes", ge=1)
+    minibatches: int = _option(1, "updates in such a pass", ge=1)
     clip: float = _option(0.2, "how far the probability ratio may move from 1 over those updates", gt=0)
+    clip_high: float | None = _option(None, "how far it may rise, where that differs", gt=0)
+    entropy: float = _option(0.0, "weight of the bonus for entropy", ge=0)
+    discount: float = _option(1.0, "what a reward one turn later is worth, in ppo and gigpo", gt=0, le=1)
+    gae_lambda: float = _option(0.95, "how far ppo trusts later rewards over later values", ge=0, le=1)
+    value_weight: float = _option(0.5, "weight of ppo's value loss", gt=0)
+    value_clip: float = _option(0.2, "how far a value may move over a step's updates", gt=0)
     kl: float = _option(0.0, "weight of the KL divergence from the policy at the first reward step", ge=0)
     average: int = _option(8, "the result is a running mean of the weights over about this many last steps", ge=1)
     pattern_weight: float = _option(0.1, "weight of the loss that teaches the action pattern itself", ge=0)

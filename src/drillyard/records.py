@@ -8,6 +8,8 @@ from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, Literal, Self
 
+from drillyard.errors import InputError
+
 Split = Literal["train", "validation", "test"]
 Outcome = Literal["solved", "failed", "out_of_turns", "unavailable"]
 Message = dict[str, Any]
@@ -113,6 +115,7 @@ class Episode:
     turns: tuple[Turn, ...] = ()
     outcome: Outcome | None = None
     fault: str | None = None  # why it was set aside
+    asked: tuple[Mapping[str, Any], ...] = ()  # of other players: `turn` (0 in reset), `player`, `messages`, `reply`
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> Self:
@@ -161,3 +164,11 @@ def as_messages(observation: Observation) -> list[Message]:
 
 def is_message(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+
+
+def checked_chat(messages: str | Sequence[Message]) -> list[Message]:
+    """A copy of a conversation that awaits a reply. A string is a user's message."""
+    chat = list(as_messages(messages if isinstance(messages, str) else list(messages)))
+    if not (chat and all(map(is_message, chat))) or chat[-1]["role"] == "assistant":
+        raise InputError("Give messages that each have a role and text content, of which the last awaits a reply.")
+    return [{"role": message["role"], "content": message["content"]} for message in chat]

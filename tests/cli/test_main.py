@@ -77,7 +77,7 @@ def test_a_keyword_is_a_toml_value_or_else_text(text, value):
         ("train toys:Echo --steps many", "'steps' cannot be 'many'"),
         ("train toys:Echo --steps 1 --episodes 1", "not both"),
         ("train toys:Echo --learning-rate nan", "finite"),
-        ("train toys:Echo --algorithm magic", "'grpo'"),
+        ("train toys:Echo --algorithm magic", "Known: grpo, ppo"),
         ("train toys:Echo --level 3", "no level 3"),
         ("train toys:Echo --split train", "never sees"),
         ("train toys:Echo -e prize", "KEY=VALUE"),

@@ -20,14 +20,14 @@ def random_tree(seed, count=6, longest=40):
         ids = stem[: rng.randint(0, len(stem))] + tuple(rng.choices(range(3, 9), k=rng.randint(2, longest)))
         rows.append(ids := stem if stem and rng.random() < 0.15 else ids)
         positions = tuple(sorted(rng.sample(range(1, len(ids)), min(len(ids) - 1, 5))))
-        samples.append(Sample(ids, positions, tuple(Draw(ids[position]) for position in positions), rng.gauss(0, 1)))
+        samples.append(Sample(ids, positions, tuple(Draw(ids[position]) for position in positions)))
     return samples
 
 
 def assert_plain_gradient(network, samples, tolerance=1e-4):
     """The loss is not linear, so sharing a node's loss as well as its state would show."""
-    weights = torch.tensor([sample.advantage for sample in samples for _ in sample.draws])
-    logprobs = score(network, samples, 0.8, lambda scores: weights[scores.index] * (scores.logprob + 5) ** 2)
+    weights = torch.randn(sum(len(sample.draws) for sample in samples), generator=torch.Generator().manual_seed(0))
+    logprobs = score(network, samples, 0.8, lambda scores: weights[scores.number] * (scores.logprob + 5) ** 2)
     model = stock(network)
     model.zero_grad()
     expected = torch.cat([plain_logprobs(model, sample, 0.8) for sample in samples])

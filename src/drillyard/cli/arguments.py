@@ -80,7 +80,7 @@ def _add_options(parser: argparse.ArgumentParser, kind: type[Strict]) -> None:
         literal = get_origin(field.annotation) is Literal
         shape = "|".join(members) if literal else {int: "N", float: "X"}.get(members[0], name.upper())
         default = "" if field.default in (None, {}) else f" (default: {field.default})"
-        action = _Joined if name in ("columns", "lora_targets") else "store"
+        action = _Joined if name in ("columns", "lora_targets", "player") else "store"
         parser.add_argument(flag, action=action, metavar=shape, help=f"{field.description}{default}")
 
 

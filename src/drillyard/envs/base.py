@@ -1,9 +1,10 @@
 """The contract between an environment and the rest of the program."""
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
-from drillyard.records import Observation, Step, Task
+from drillyard.errors import InputError
+from drillyard.records import Message, Observation, Step, Task, checked_chat
 
 
 class Env:
@@ -22,6 +23,8 @@ class Env:
     deterministic: bool = False  # the same task and actions always give the same steps
     knows_success: bool = True  # false where `Step.solved` means nothing
     defaults: ClassVar[Mapping[str, Any]] = {}  # training options that suit this environment
+    asks: ClassVar[Collection[str] | None] = None  # the names that `ask` is called with, to catch a misspelt --player
+    players: Mapping[str, Callable[[list[Message]], Awaitable[str]]] = {}  # those that are bound; set before `reset`
 
     def reset(self, task: Task) -> Observation | Awaitable[Observation]:
         """Start the episode that `task` decides, and return the first observation."""
@@ -33,6 +36,12 @@ class Env:
     def expert(self) -> str | Awaitable[str]:
         """A scripted player's next action, from what a player can see."""
         raise NotImplementedError("this environment has no `expert` method")
+
+    async def ask(self, name: str, messages: str | Sequence[Message]) -> str:
+        """A reply from the model that `--player NAME=P` names. It is batched across episodes, and never trained on."""
+        if name not in self.players:
+            raise InputError(f"{type(self).__name__} asks the player '{name}'. Name a model with --player {name}=P.")
+        return await self.players[name](checked_chat(messages))
 
     def close(self) -> Awaitable[None] | None:
         """Free what the episode held."""

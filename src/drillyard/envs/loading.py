@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -54,24 +54,29 @@ def find(env: str | type[Env]) -> tuple[str, type[Env]]:
     if not isinstance(env, str):
         cls = _checked(env, repr(env))
         return f"{cls.__module__}:{cls.__qualname__}", cls
-    source, colon, attribute = BUILT_IN.get(env, env).rpartition(":")
     if env.endswith(".py"):
         raise InputError(f"Name the class too, as in {env}:MyEnv.")
-    if not (colon and source):
+    if not BUILT_IN.get(env, env).rpartition(":")[0]:
         raise InputError(f"{unknown('environment', env, BUILT_IN)} Your own is file.py:Class or package.module:Class.")
+    name, value = find_member(BUILT_IN.get(env, env), "class", _is_env, "drillyard.resume(run, env=Class)")
+    return env if env in BUILT_IN else name, _checked(value, name)
+
+
+def find_member(name: str, what: str, suits: Callable[[object], bool], by_hand: str) -> tuple[str, Any]:
+    """What `file.py:member` or `package.module:member` names, and a name that finds it from any folder."""
+    source, _, attribute = name.rpartition(":")
     if source.endswith(".py"):
         path = Path(os.path.expanduser(source)).resolve()
         if not path.is_file():
-            raise InputError(f"The environment's file {source} does not exist.")
-        env = f"{path}:{attribute}"
+            raise InputError(f"The file {source} does not exist.")
+        name = f"{path}:{attribute}"
     with blame(f"Importing {source}"):
         module = _import_file(path) if source.endswith(".py") else importlib.import_module(source)
     if not hasattr(module, attribute):
-        if source == "__main__" or "<locals>" in attribute:
-            raise InputError(f"{attribute} has no file of its own. Pass the class: drillyard.resume(run, env=Class).")
-        classes = [name for name, value in vars(module).items() if _is_env(value)]
-        raise unknown(f"class of {source}", attribute, classes)
-    return env, _checked(getattr(module, attribute), env)
+        if source == "__main__" or "<" in attribute:
+            raise InputError(f"{attribute} has no file of its own. Pass the {what}: {by_hand}.")
+        raise unknown(f"{what} of {source}", attribute, [key for key, value in vars(module).items() if suits(value)])
+    return name, getattr(module, attribute)
 
 
 def _is_env(value: object) -> bool:

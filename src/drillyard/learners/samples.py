@@ -4,7 +4,7 @@ from drillyard.model.scoring import Sample
 from drillyard.records import Episode
 
 
-def samples_of(episode: Episode, advantage: float = 0.0) -> list[Sample]:
+def samples_of(episode: Episode) -> list[Sample]:
     """The targets are the tokens that the agent wrote. Turns merge for as long as each extends the one before."""
     samples: list[Sample] = []
     for turn in episode.turns:
@@ -15,5 +15,5 @@ def samples_of(episode: Episode, advantage: float = 0.0) -> list[Sample]:
         if samples and prompt.ids[: len(samples[-1].ids)] == samples[-1].ids:
             earlier = samples.pop()
             positions, draws = earlier.positions + positions, earlier.draws + draws
-        samples.append(Sample(ids, positions, draws, advantage))
+        samples.append(Sample(ids, positions, draws))
     return samples

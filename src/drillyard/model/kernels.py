@@ -69,7 +69,7 @@ class FastLinear:
             output = nn.functional.linear(rows, self.weight, self.bias)
         else:
             output = _product(rows, self.packed, self.bias)
-        if not self.factors:
+        if not self.factors or self._layer._disable_adapters:
             return output, None
         narrow = torch.mm(rows, self.down)
         return output.addmm_(narrow, self.up), narrow
@@ -108,6 +108,8 @@ class _TokenRows:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         output: Tensor = self._base(inputs)
+        if self._layer.disable_adapters:
+            return output
         rows = self._rows.to(output.dtype)
         if isinstance(self._base, nn.Linear):
             return output.index_add_(-1, self._ids, nn.functional.linear(inputs, rows))

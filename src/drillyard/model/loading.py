@@ -22,10 +22,11 @@ MEMORY = {"bfloat16": 1.0, "float32": 0.7}  # gigabytes; either way the default 
 SHAPE = ("lora_rank", "r"), ("lora_alpha", "lora_alpha"), ("lora_bias", "bias"), ("lora_targets", "target_modules")
 
 
-def load_player(source: str, options: ReplyOptions) -> Network:
-    """A model that plays the agent of the options, or its own."""
+def load_player(source: str, options: ReplyOptions, suggested: str | None = None) -> Network:
+    """A model that plays the agent of the options, or else the `suggested` one if it has that, or else its own."""
     chat = load_chat(source, options, options.context)
-    agent = options.agent or chat.agent or (next(iter(chat.agents)) if len(chat.agents) == 1 else None)
+    own = chat.agent or (next(iter(chat.agents)) if len(chat.agents) == 1 else None)
+    agent = options.agent or (suggested if suggested in chat.agents else own)
     if options.agent and not chat.agents:
         raise InputError("This model has no agents. Leave out --agent, or train one that has with `drillyard sft`.")
     if chat.agents and not agent:

@@ -1,8 +1,9 @@
 """A transformers model, run on the nodes of a forest."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -24,6 +26,7 @@ from drillyard.model.forest import Branch, Forest
 from drillyard.model.heap import Heap
 
 log = logging.getLogger(__name__)
+VALUE_HEAD = "value_head.safetensors"
 
 
 class Network:
@@ -44,6 +47,7 @@ class Network:
         self.trainable: dict[str, nn.Parameter] = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self._device: torch.device = self._lm.device
         self.watch = Stopwatch(self._device)
+        self._value_head: nn.Linear | None = None
         self._layers = kernels.accelerate(model)
         self.shares = True  # false for a model that cannot run on a forest
         cache_bytes = self._probe()
@@ -79,6 +83,35 @@ class Network:
         if cap := getattr(self._config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
         return logits
+
+    def values(self, hidden: Tensor) -> Tensor:
+        """What the value head expects to be earned from each node on, or zeros where there is none."""
+        if not self._value_head:
+            return torch.zeros(len(hidden))
+        values: Tensor = self._value_head(nn.functional.layer_norm(hidden.float(), hidden.shape[1:]))
+        return values.squeeze(1).cpu()
+
+    def add_value_head(self, folder: Path) -> None:
+        """That of the model in `folder` if it has one, or else one that starts at 0."""
+        self._value_head = nn.Linear(self._head.weight.shape[1], 1, device="meta").to_empty(device=self._device)
+        zeros = {name: torch.zeros_like(weight) for name, weight in self._value_head.named_parameters()}
+        self._value_head.load_state_dict(load_file(folder / VALUE_HEAD) if (folder / VALUE_HEAD).is_file() else zeros)
+        self.trainable |= dict(self._value_head.named_parameters("value_head"))
+
+    def base(self) -> "Network":
+        """A view of the same weights for use within `without_adapter`. It plays no agent."""
+        adapted = self._lm is not self.model
+        if getattr(self.model.peft_config["default"], "bias", "none") != "none" if adapted else self.trainable:
+            raise InputError(
+                "The player 'base' needs frozen weights, which --full and --lora-bias change. Name a model."
+            )
+        view = copy.copy(self)
+        view.chat = self.chat.playing(None)
+        return view
+
+    def without_adapter(self) -> AbstractContextManager[None]:
+        switch: AbstractContextManager[None] = nullcontext() if self._lm is self.model else self.model.disable_adapter()
+        return switch
 
     def sizes(self) -> dict[str, Any]:
         """How many weights train, of how many, and in which layers."""
@@ -145,6 +178,8 @@ class Network:
             self.model.save_pretrained(folder, **({"save_embedding_layers": False} if self.lora_rank else {}))
             self.chat.tokenizer.save_pretrained(folder)
             write_agents(folder, self.chat.agents, self.chat.agent)
+            if self._value_head:
+                save_file(self._value_head.state_dict(), folder / VALUE_HEAD)
         except Exception as error:  # the tokenizer reports a full disk as a bare Exception
             raise DrillyardError(f"The trained model could not be written. {summary(error)}") from error
 

@@ -1,9 +1,9 @@
 """Log-probabilities of target tokens on the forest, and the gradient of a loss on them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,17 +23,17 @@ class Sample:
     ids: tuple[int, ...]
     positions: tuple[int, ...]
     draws: tuple[Draw, ...]  # one for each target
-    advantage: float = 0.0
 
 
-@dataclass(frozen=True)
-class Scores:
-    """Some of a batch's targets. Every tensor is [targets]."""
+class Scores(NamedTuple):
+    """Some of a batch's targets. Every tensor is [targets], and is zero where it was not computed."""
 
-    index: Tensor  # which ones, counting through all the samples in order
+    number: Tensor  # which ones, counting through all the samples in order
     logprob: Tensor  # within the support that the token was drawn from
     allowed: Tensor  # the log of the probability that the unconstrained model keeps to the action pattern
-    likeliest: Tensor | None  # whether no token was likelier; only where there is no gradient
+    likeliest: Tensor  # 1 where greedy sampling would choose it; only where there is no gradient
+    entropy: Tensor  # within that support; only on request
+    value: Tensor  # the value head's, before the token; only where the network has one
 
 
 Objective = Callable[[Scores], Tensor]  # a loss for each target
@@ -42,22 +42,25 @@ _Targets = list[tuple[int, int]]  # each one's number in the batch, and its toke
 _Places = Sequence[tuple[_Place, _Targets]]
 
 
-def score(network: Network, samples: Sequence[Sample], temperature: float, loss: Objective | None = None) -> Tensor:
+def score(
+    network: Network,
+    samples: Sequence[Sample],
+    temperature: float,
+    loss: Objective | None = None,
+    entropy: bool = False,
+) -> Tensor:
     """The log-probability of every target. With `loss`, the gradient of its sum is added to the trainable weights."""
-    return _gathered(_score(network, samples, temperature, loss), lambda scores: scores.logprob)
+    return measure(network, samples, temperature, loss, entropy).logprob
 
 
-def predict(network: Network, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-    """The log-probability of every target, and whether it is the likeliest token."""
-    chunks = _score(network, samples, 1.0, None)
-    return _gathered(chunks, lambda scores: scores.logprob), _gathered(chunks, lambda scores: scores.likeliest)
-
-
-def _gathered(chunks: Sequence[Scores], field: Callable[[Scores], Any]) -> Tensor:
-    return torch.cat([field(scores) for scores in chunks])[torch.cat([scores.index for scores in chunks]).argsort()]
-
-
-def _score(network: Network, samples: Sequence[Sample], temperature: float, loss: Objective | None) -> list[Scores]:
+def measure(
+    network: Network,
+    samples: Sequence[Sample],
+    temperature: float,
+    loss: Objective | None = None,
+    entropy: bool = False,
+) -> Scores:
+    """The same, with all else that is known of every target."""
     offsets, chunks = [0, *accumulate(len(sample.positions) for sample in samples)], []
     inputs = [sample.ids[: sample.positions[-1]] for sample in samples]
     for part in split(inputs, network.forest_budget, share=network.shares):
@@ -73,26 +76,29 @@ def _score(network: Network, samples: Sequence[Sample], temperature: float, loss
         with torch.set_grad_enabled(loss is not None):
             hidden = network.hidden(forest, [branch for branch in branches if len(branch)])
             hidden = hidden[[node for node, _, _ in places]]
-            chunks += _through_head(network, hidden, list(places.items()), temperature, loss)
+            chunks += _through_head(network, hidden, list(places.items()), temperature, loss, entropy)
         network.heap.tidy()
-    return chunks
+    order = torch.cat([scores.number for scores in chunks]).argsort()
+    return Scores(*(torch.cat(parts)[order] for parts in zip(*chunks, strict=True)))
 
 
 def _through_head(
-    network: Network, hidden: Tensor, places: _Places, temperature: float, loss: Objective | None
+    network: Network, hidden: Tensor, places: _Places, temperature: float, loss: Objective | None, entropy: bool
 ) -> list[Scores]:
     """Each chunk of logits is differentiated down to the hidden states [places, width] and freed before the next."""
     size, chunks, gradients = max(CELLS // network.vocabulary, 1), [], []
     for start in range(0, len(places), size):
         states = hidden[start : start + size].detach().requires_grad_(loss is not None)
-        scores = _scores(network.logits(states), places[start : start + size], temperature)
+        scores = _scores(
+            network.logits(states), network.values(states), places[start : start + size], temperature, entropy
+        )
         network.watch.lap("forward")
         if loss:
             loss(scores).sum().backward()
             assert states.grad is not None
             gradients.append(states.grad)
             network.watch.lap("backward")
-        chunks.append(replace(scores, logprob=scores.logprob.detach(), allowed=scores.allowed.detach()))
+        chunks.append(Scores(*(part.detach() for part in scores)))
     if loss:
         hidden.backward(torch.cat(gradients))
         network.watch.lap("backward")
@@ -115,19 +121,25 @@ class _Picked(torch.autograd.Function):
         return chances.mul_(-totals[:, None]).index_put_(ctx.places, gradients[0], accumulate=True), None, None
 
 
-def _scores(logits: Tensor, places: _Places, temperature: float) -> Scores:
+def _scores(logits: Tensor, values: Tensor, places: _Places, temperature: float, entropy: bool) -> Scores:
     targets = [(row, index, token) for row, (_, members) in enumerate(places) for index, token in members]
     rows, index, tokens = torch.tensor(targets).unbind(1)
     allowed, support = [place[1] for place, _ in places], [place[2] for place, _ in places]
 
     def within(sets: Sequence[bytes | None]) -> Tensor:
-        logprobs: Tensor = _Picked.apply(restrict(logits, sets), rows, tokens)
+        pick: Any = _Picked.apply
+        logprobs: Tensor = pick(restrict(logits, sets), rows, tokens)
         return logprobs
 
     if temperature != 1:
         logits = logits / temperature
     logprob = within(support)
-    likeliest = None if logits.requires_grad else logits[rows, tokens] == logits.amax(1)[rows]
-    if not any(allowed):
-        return Scores(index, logprob, torch.zeros_like(logprob), likeliest)
-    return Scores(index, logprob, within([None]) - (logprob if allowed == support else within(allowed)), likeliest)
+    kept = likeliest = spread = torch.zeros_like(logprob)
+    if any(allowed):
+        kept = within([None]) - (logprob if allowed == support else within(allowed))
+    if not logits.requires_grad:
+        likeliest = (torch.from_numpy(logits.numpy().argmax(1))[rows] == tokens).float()
+    if entropy:
+        logprobs = restrict(logits, support).log_softmax(1).clamp(min=-80)  # 0 times minus infinity is NaN
+        spread = -(logprobs.exp() * logprobs).sum(1)[rows]
+    return Scores(index, logprob, kept, likeliest, spread, values[rows])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from drillyard.model.network import Network
 from drillyard.model.sampler import Request, Sampler, Sampling
 from drillyard.policies.base import View
 from drillyard.records import Reply
@@ -22,3 +23,14 @@ class LocalPolicy:
             for prompt, view in zip(prompts, views, strict=True)
         ]
         return list(map(chat.reply, prompts, self.sampler.sample(requests, self.sampling)))
+
+
+class BasePolicy:
+    """A trained model's own weights, with its adapter off."""
+
+    def __init__(self, network: Network, sampling: Sampling) -> None:
+        self._network, self._policy = network, LocalPolicy(Sampler(network), sampling)
+
+    def __call__(self, views: Sequence[View]) -> list[Reply]:
+        with self._network.without_adapter():
+            return self._policy(views)

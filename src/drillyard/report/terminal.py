@@ -75,7 +75,8 @@ class Terminal:
             parts += [_left(seconds[-10:], total - line["step"])]
             parts += [] if line["success"] is None else [words.levels(line["levels"])]
             parts += [f"reward {line['reward']:.2f}" + f" ({columns})" * (len(line["columns"]) > 1)]
-            parts += [f"equal groups {line['equal_groups']:.0%}"]
+            explained = line.get("explained_variance")
+            parts += [f"equal groups {line['equal_groups']:.0%}" if explained is None else f"explained {explained:.2f}"]
         if held := line.get("validation"):
             parts += [words.validation(held)]
         if logged or held:

@@ -11,17 +11,17 @@ import math
 import re
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from drillyard.envs.base import Env
 from drillyard.envs.loading import Recipe
 from drillyard.errors import InputError, blame
-from drillyard.records import Action, Observation, Step, Task, is_message
+from drillyard.records import Action, Message, Observation, Step, Task, is_message
 
 T = TypeVar("T")
 
@@ -41,11 +41,22 @@ class Rules:
     knows_success: bool
 
 
-class Instance:
-    """`submit` and `wait` are for the caller's thread. The other methods run inside a submitted job."""
+@dataclass(frozen=True)
+class Question:
+    """A call of `ask` that waits for its answer."""
 
-    def __init__(self, recipe: Recipe, timeout: float) -> None:
-        self._recipe, self._timeout = recipe, timeout
+    player: str
+    messages: list[Message]
+    answer: Future[str]
+
+
+class Instance:
+    """`submit`, `wait`, `pauses` and `questions` are for the caller's thread. The rest run inside a submitted job."""
+
+    def __init__(self, recipe: Recipe, timeout: float, players: Collection[str] = ()) -> None:
+        self._recipe, self._timeout, self._players = recipe, timeout, players
+        self._asked: list[Question] = []
+        self._changed = threading.Condition()
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._env: Env | None = None
         self._call = ("__init__", time.monotonic())  # the latest, and when it began
@@ -53,20 +64,41 @@ class Instance:
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        self._call = (self._call[0], time.monotonic())
+        self.restart_clock()
         self._jobs.put((job, future))
         return future
 
+    def restart_clock(self) -> None:
+        self._call = (self._call[0], time.monotonic())
+
     def wait(self, future: Future[T]) -> T:
-        while True:
-            try:
-                return future.result(max(self._call[1] + self._timeout - time.monotonic(), 0))
-            except TimeoutError:
-                if time.monotonic() > self._call[1] + self._timeout:
+        if self.pauses(future):
+            raise InputError(f"{self._name(self._call[0])} asks another player, which only reset and step can.")
+        return future.result()
+
+    def pauses(self, future: Future[Any]) -> bool:
+        """Wait for the job to end, or to ask another player, and say whether it asked."""
+        with self._changed:
+            while not (future.done() or self._asked):
+                if (left := self._call[1] + self._timeout - time.monotonic()) <= 0:
                     raise InputError(
                         f"{self._name(self._call[0])} did not return within {self._timeout:g} seconds. "
                         "Fix the hang, or raise --env-timeout."
-                    ) from None
+                    )
+                self._changed.wait(left)
+        return not future.done()
+
+    def questions(self) -> list[Question]:
+        """Take what it has asked. The event loop comes round first, so that calls made side by side are all there."""
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _event_loop()).result()
+        with self._changed:
+            questions, self._asked = self._asked, []
+        return questions
+
+    def abandon(self) -> None:
+        """Let a job that waits for an answer end, so that the environment can be closed."""
+        for question in self._asked:
+            question.answer.cancel()
 
     def retire(self) -> Future[None]:
         """Close the environment and end the thread."""
@@ -77,6 +109,8 @@ class Instance:
     def build(self) -> None:
         with blame(self._name("__init__")):
             self._env = self._recipe.make()
+        if self._players:
+            self._env.players = {name: partial(self._ask, name) for name in self._players}
 
     def reset(self, task: Task) -> Observation:
         # A copy of the task has a fresh random stream.
@@ -119,12 +153,21 @@ class Instance:
         kind, task_id = (None if value is None else str(value) for value in (rules.kind, rules.task_id))
         return replace(rules, kind=kind, task_id=task_id)
 
+    async def _ask(self, player: str, messages: list[Message]) -> str:
+        question = Question(player, messages, Future())
+        with self._changed:
+            self._asked.append(question)
+            self._changed.notify_all()
+        return await asyncio.wrap_future(question.answer)
+
     def _serve(self) -> None:
         for job, future in iter(self._jobs.get, None):
             try:
                 future.set_result(job())
             except BaseException as error:  # noqa: BLE001  # `wait` raises it in the caller's thread
                 future.set_exception(error)
+            with self._changed:
+                self._changed.notify_all()
 
     def _invoke(self, method: str, *arguments: object) -> Any:
         self._call = (method, time.monotonic())

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,7 +13,7 @@ from drillyard.envs.loading import Recipe
 from drillyard.errors import InputError, Unavailable
 from drillyard.policies.base import Policy, View
 from drillyard.records import Action, Episode, Outcome, Reply, Task, Turn
-from drillyard.rollout.instance import Instance, Rules
+from drillyard.rollout.instance import Instance, Question, Rules
 
 MALFORMED = "That reply is not in the required format."
 TRIES = 8  # at making the first instance
@@ -29,6 +29,7 @@ class Arena:
     recipe: Recipe
     parallel: int = 128
     timeout: float = 60.0
+    players: Mapping[str, Callable[[], Policy]] = field(default_factory=dict)  # each makes the policy of one wave
 
     @cached_property
     def rules(self) -> Rules:
@@ -66,6 +67,7 @@ class Arena:
 class _Seat:
     episode: Episode
     rng: random.Random
+    opened: bool = False
 
 
 @dataclass
@@ -82,7 +84,8 @@ class _Table:
         opening = self.instance.reset(self.seats[0].episode.task)
         self.rules = rules = self.instance.rules()
         for seat in self.seats:
-            seat.episode = Episode(seat.episode.task, rules.system, opening, rules.kind, rules.task_id)
+            start = Episode(seat.episode.task, rules.system, opening, rules.kind, rules.task_id)
+            seat.episode, seat.opened = replace(start, asked=seat.episode.asked), True
 
     def replay(self) -> None:
         """Bring a new instance to where these episodes parted from the others."""
@@ -136,7 +139,9 @@ class _Wave:
     """The episodes that are played at once."""
 
     def __init__(self, arena: Arena, watch: Watcher) -> None:
-        self._arena, self._share, self._watch = arena, arena.rules.deterministic, watch
+        self._arena, self._watch = arena, watch
+        self._share = arena.rules.deterministic and not arena.players  # whose replies a replay would not repeat
+        self._players = {name: make() for name, make in arena.players.items()}
         self._closing: dict[Instance, Future[None] | None] = {}
 
     def play(self, seats: Sequence[_Seat], policy: Policy | None) -> None:
@@ -153,6 +158,8 @@ class _Wave:
                     with suppress(Unavailable):  # the episode is over, and stands
                         instance.wait(closed)
         finally:
+            for instance in self._closing:
+                instance.abandon()
             futures.wait([closed or instance.retire() for instance, closed in self._closing.items()], GRACE)
 
     def _turn(self, tables: Sequence[_Table], policy: Policy) -> list[_Table]:
@@ -175,8 +182,10 @@ class _Wave:
 
     def _run(self, jobs: Sequence[tuple[_Table, Callable[[], None]]]) -> list[_Table]:
         """Run a job on each table at once, and return the tables that play on."""
-        live = []
-        for table, future in [(table, table.instance.submit(job)) for table, job in jobs]:
+        live, running = [], [(table, table.instance.submit(job)) for table, job in jobs]
+        while self._players and (asking := [table for table, future in running if table.instance.pauses(future)]):
+            self._answer(asking)
+        for table, future in running:
             try:
                 table.instance.wait(future)
             except Unavailable as fault:
@@ -190,7 +199,30 @@ class _Wave:
                 self._closing[table.instance] = table.instance.retire()
         return live
 
+    def _answer(self, tables: Sequence[_Table]) -> None:
+        """Each player answers all that it was asked in one batch. The time this takes is not the environments'."""
+        asked = [(table.seats[0], question) for table in tables for question in table.instance.questions()]
+        answers: list[tuple[tuple[_Seat, Question], Reply]] = []
+        try:
+            for name, policy in self._players.items():
+                own = [(seat, question) for seat, question in asked if question.player == name]
+                views = [View(Episode.of(question.messages), None, seat.rng, str) for seat, question in own]
+                answers += zip(own, policy(views) if views else (), strict=True)
+        except BaseException:
+            for _, question in asked:
+                question.answer.cancel()
+            raise
+        for (seat, question), reply in answers:
+            turn = len(seat.episode.turns) + seat.opened
+            record = {"turn": turn, "player": question.player, "messages": question.messages, "reply": reply.text}
+            seat.episode = replace(seat.episode, asked=(*seat.episode.asked, record))
+        for table in tables:
+            table.instance.restart_clock()
+        for (_, question), reply in answers:
+            if question.answer.set_running_or_notify_cancel():
+                question.answer.set_result(reply.text)
+
     def _instance(self) -> Instance:
-        instance = Instance(self._arena.recipe, self._arena.timeout)
+        instance = Instance(self._arena.recipe, self._arena.timeout, self._players)
         self._closing[instance] = None
         return instance

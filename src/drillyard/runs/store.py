@@ -108,6 +108,7 @@ def _row(episode: Episode) -> dict[str, Any]:
             "opening": episode.opening,
             "turns": turns,
             "fault": episode.fault,
+            "asked": episode.asked,
         },
     }
 
@@ -127,4 +128,5 @@ def _episode(row: sql.Row[Any]) -> Episode:
         for turn in text["turns"]
     )
     task = Task(row.seed, row.split, row.level, text["id"])
-    return Episode(task, text["system"], text["opening"], row.kind, row.task_id, turns, row.outcome, text["fault"])
+    ending = row.outcome, text["fault"], tuple(text.get("asked", ()))
+    return Episode(task, text["system"], text["opening"], row.kind, row.task_id, turns, *ending)

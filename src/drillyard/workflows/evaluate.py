@@ -10,7 +10,8 @@ from drillyard.report.terminal import Terminal
 from drillyard.rollout.tasks import draw_tasks
 from drillyard.runs.folder import Run, require_free
 from drillyard.verdict.evaluation import Figures, outage, summarize
-from drillyard.workflows.setup import EnvLike, PolicyLike, find_policy, prepare
+from drillyard.workflows.players import with_players
+from drillyard.workflows.setup import EnvLike, PolicyLike, find_policy, network_of, prepare
 
 
 def evaluate(env: EnvLike | None = None, policy: PolicyLike | None = None, **given: Any) -> Figures:
@@ -22,6 +23,7 @@ def evaluate(env: EnvLike | None = None, policy: PolicyLike | None = None, **giv
     if out:
         require_free(out)
     player = find_policy(policy, arena.recipe, options)
+    arena = with_players(setting, options, network_of(player)).arena
     tasks = draw_tasks(options.episodes, options.split, setting.levels, options.seed, options.task)
     with Terminal() as terminal:
         episodes = arena.play(tasks, player, str(options.seed), terminal.evaluating("evaluating", len(tasks)))

@@ -29,7 +29,7 @@ def settle(kind: type[O], given: Layer) -> O:
 def build(kind: type[O], layers: Sequence[Layer]) -> O:
     values = merge(kind, layers)
     for key in config.withheld(values):
-        flag = f"-e {key.split('.')[1]}=..." if key.startswith("env_options.") else f"--{key}"
+        flag = f"-e {key.split('.')[1]}=..." if key.startswith("env_options.") else f"--{key.split('.')[0]}"
         raise InputError(f"'{key}' was not saved, because it may be a secret or is no TOML value. Pass {flag} again.")
     try:
         return kind(**values)

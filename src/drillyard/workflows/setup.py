@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from drillyard.envs.base import Env
 from drillyard.envs.loading import Recipe, find
-from drillyard.errors import InputError
+from drillyard.errors import InputError, unknown
+from drillyard.learners.algorithms import find_algorithm
 from drillyard.options import Options, PlayOptions, ReplyOptions, TrainOptions
 from drillyard.policies import scripted
 from drillyard.policies.base import Policy
@@ -50,6 +51,8 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
     rules = arena.rules
     if options.level and options.level > rules.levels:
         raise InputError(f"There is no level {options.level}: the highest of {cls.__name__} is {rules.levels}.")
+    for player in options.player.keys() - set(cls.asks) if cls.asks is not None else ():
+        raise unknown(f"player of {cls.__name__}", player, cls.asks or ())
     levels = [options.level] if options.level else list(range(1, rules.levels + 1))
     if isinstance(options, PlayOptions) and options.task:  # a named task is the same at every level
         levels = levels[:1]
@@ -65,9 +68,11 @@ def _defaults(kind: type[Options], cls: type[Env], chosen: Mapping[str, Any]) ->
     own = merge(TrainOptions, [own])
     if kind is not TrainOptions:  # these names mean something else in evaluation
         return [{key: own[key] for key in own.keys() & kind.model_fields.keys() - {"temperature", "top_p", "episodes"}}]
+    named = str(chosen.get("algorithm") or own.get("algorithm") or "grpo")
+    layers = [{} if ":" in named else find_algorithm(named)[1].defaults, own]
     if chosen.get("smoke"):
-        return [own, SMOKE | {"warm_start": int(cls.expert is not Env.expert)}]
-    return [own, cold] if chosen.get("warm_start") in (0, "0") else [own]
+        return [*layers, SMOKE | {"warm_start": int(cls.expert is not Env.expert)}]
+    return [*layers, cold] if chosen.get("warm_start") in (0, "0") else layers
 
 
 def find_policy(policy: PolicyLike, recipe: Recipe, options: PlayOptions) -> Policy:
@@ -80,6 +85,11 @@ def find_policy(policy: PolicyLike, recipe: Recipe, options: PlayOptions) -> Pol
             raise InputError(f"{recipe.cls.__name__} has no `expert` method. Choose another policy.")
         return scripted.expert
     return local_policy(os.fspath(policy), options, options.temperature, options.pattern)
+
+
+def network_of(policy: Policy) -> Any:
+    """The weights behind a policy, where it has any."""
+    return getattr(getattr(policy, "sampler", None), "network", None)
 
 
 def local_policy(name: str, options: ReplyOptions, temperature: float, pattern: bool = True) -> Policy:

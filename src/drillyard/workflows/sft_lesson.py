@@ -14,7 +14,7 @@ from drillyard.data.partition import epoch_order
 from drillyard.learners.examples import ALL, Example, Examples
 from drillyard.learners.imitation import imitate_samples
 from drillyard.model.network import Network
-from drillyard.model.scoring import predict
+from drillyard.model.scoring import measure
 from drillyard.options import SftOptions
 from drillyard.verdict.likelihood import Mark, summarize
 
@@ -62,9 +62,12 @@ class SftLesson:
     def marks(self, rows: Sequence[Example]) -> list[Mark]:
         marks = []
         for part in (rows[start : start + MARKED_AT_ONCE] for start in range(0, len(rows), MARKED_AT_ONCE)):
-            logprobs, hits = predict(self._network, [sample for row in part for sample in row.samples()])
+            scores = measure(self._network, [sample for row in part for sample in row.samples()], 1.0)
             for row, span in zip(part, pairwise(accumulate((row.targets for row in part), initial=0)), strict=True):
-                loss, right = (values[slice(*span)].sum(dtype=torch.float64).item() for values in (-logprobs, hits))
+                loss, right = (
+                    values[slice(*span)].sum(dtype=torch.float64).item()
+                    for values in (-scores.logprob, scores.likeliest)
+                )
                 marks.append(Mark(row.agent or ALL, row.prompt, row.targets, loss, int(right)))
         return marks
 

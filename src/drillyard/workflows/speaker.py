@@ -6,10 +6,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from drillyard.errors import InputError
 from drillyard.options import ChatOptions
 from drillyard.policies.base import Policy, View
-from drillyard.records import Episode, Message, is_message
+from drillyard.records import Episode, Message, checked_chat
 from drillyard.workflows.settings import settle
 from drillyard.workflows.setup import local_policy
 
@@ -23,9 +22,7 @@ class Speaker:
 
     def reply(self, messages: str | Sequence[Message]) -> Message:
         """The assistant's next message. `truncated` is there where the length limit cut it."""
-        chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        if not (chat and all(map(is_message, chat))) or chat[-1]["role"] == "assistant":
-            raise InputError("Give messages that each have a role and text content, of which the last awaits a reply.")
+        chat = checked_chat(messages)
         if self._system and chat[0]["role"] != "system":
             chat.insert(0, {"role": "system", "content": self._system})
         with self._lock:

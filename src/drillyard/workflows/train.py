@@ -2,10 +2,13 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from drillyard.errors import InputError
+from drillyard.learners.algorithms import ALGORITHMS, Algorithm, find_algorithm
+from drillyard.learners.credit import Rule
 from drillyard.options import TrainOptions
 from drillyard.policies import scripted
 from drillyard.records import Episode
@@ -13,7 +16,8 @@ from drillyard.rollout.tasks import draw_tasks
 from drillyard.runs import config
 from drillyard.runs.folder import Run, fresh_path, model_source, require_free
 from drillyard.runs.store import lasting_url
-from drillyard.verdict.evaluation import Figures
+from drillyard.verdict.evaluation import Figures, played
+from drillyard.workflows.players import with_players
 from drillyard.workflows.settings import check_step
 from drillyard.workflows.setup import EnvLike, Setting, prepare
 from drillyard.workflows.sft import resume_sft
@@ -23,19 +27,22 @@ WARM_START = 10  # steps, where the environment has an expert and no default of 
 
 def train(env: EnvLike | None = None, **given: Any) -> Figures:
     """Train a model on an environment, and return the run's report. The keywords are the flags of `train`."""
-    setting, options = prepare(TrainOptions, env, given)
+    setting, options, algorithm = _prepare(env, given)
     recipe = setting.arena.recipe
     out = Path(os.path.expanduser(options.out)) if options.out else fresh_path(recipe.name)
     require_free(out)
     options = _settle(options, setting)
-    rehearsal = _rehearse(setting, options)
+    rehearsal = None if options.player else _rehearse(setting, options)  # a player needs a model
 
     from drillyard.workflows.trainer import Trainer, start  # torch takes seconds to import
 
-    network, settings = start(options, rehearsal)
+    network, settings = start(options, algorithm)
+    setting = with_players(setting, options, network)
+    for episode in played(rehearsal or _rehearse(setting, options)):  # a task that does not fit the context
+        network.chat.prompt(replace(episode, turns=()), options.max_new_tokens)
     run = Run.create(out, "train", {"env": recipe.name} | settings)
     with run.writing():
-        return Trainer(run, setting, options, network).train()
+        return Trainer(run, setting, options, algorithm, network).train()
 
 
 def resume(
@@ -45,10 +52,12 @@ def resume(
     env: EnvLike | None = None,
     env_options: dict[str, Any] | None = None,
     store: str | None = None,
+    algorithm: Rule | None = None,
+    player: dict[str, Any] | None = None,
 ) -> Figures:
     """Continue a run from its last checkpoint, to `steps` in all after any warm start, and return its report.
 
-    The keywords give again what the run folder could not keep: a class with no file, a secret, an object.
+    The keywords give again what the run folder could not keep: a class or function with no file, a secret, an object.
     """
     folder = Run(Path(os.path.expanduser(run)))
     if folder.verb == "fit":
@@ -62,14 +71,27 @@ def resume(
             return resume_sft(folder, steps)
         given = {"config": folder.path / "config.toml", "steps": steps, "env_options": env_options, "store": store}
         _require_unchanged(folder.config().get("env_options", {}), env_options or {})
-        setting, options = prepare(TrainOptions, env, given)
+        setting, options, found = _prepare(env, given | {"algorithm": algorithm, "player": player})
 
         from drillyard.workflows.trainer import Trainer, start
 
-        network, settings = start(options, [])
-        trainer = Trainer(folder, setting, options, network)
+        network, settings = start(options, found)
+        trainer = Trainer(folder, with_players(setting, options, network), options, found, network)
         folder.save_config({"env": setting.arena.recipe.name} | settings)
         return trainer.train()
+
+
+def _prepare(env: EnvLike | None, given: dict[str, Any]) -> tuple[Setting, TrainOptions, Algorithm]:
+    rule = given.get("algorithm") if callable(given.get("algorithm")) else None
+    setting, options = prepare(TrainOptions, env, given | ({"algorithm": find_algorithm(rule)[0]} if rule else {}))
+    name, algorithm = find_algorithm(rule or options.algorithm, options.discount)
+    if options.group_size < 2 and name in ALGORITHMS and algorithm.rule and not algorithm.imitates:
+        raise InputError(f"{name} compares the episodes of a task, so --group-size must be 2 or more.")
+    if algorithm.imitates and not setting.knows_success:
+        raise InputError(
+            f"{name} imitates solved episodes, and this environment cannot tell. Choose another algorithm."
+        )
+    return setting, options.model_copy(update={"algorithm": name}), algorithm
 
 
 def _require_unchanged(saved: dict[str, Any], given: dict[str, Any]) -> None:
@@ -95,7 +117,16 @@ def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
         raise InputError("The verdict needs tasks that training never sees. Pass --split test or validation.")
     if options.min_new_tokens > options.max_new_tokens:
         raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
-    places = {"model": model_source(options.model), "store": options.store and lasting_url(options.store), "out": None}
+    places: dict[str, Any] = {
+        "model": model_source(options.model),
+        "store": options.store and lasting_url(options.store),
+        "out": None,
+    }
+    named = {
+        name: os.fspath(choice) for name, choice in options.player.items() if isinstance(choice, str | os.PathLike)
+    }
+    models = {name: model_source(choice) for name, choice in named.items() if choice not in ("base", "self", "random")}
+    places |= {"player": options.player | models}
     return options.model_copy(update=places | {"warm_start": warm_start, "steps": steps, "episodes": None})
 
 

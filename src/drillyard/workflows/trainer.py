@@ -6,14 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from drillyard.errors import InputError
-from drillyard.learners import grpo
+from drillyard.learners.algorithms import Algorithm
+from drillyard.learners.credit import group_mean
 from drillyard.learners.imitation import imitate
+from drillyard.learners.reinforce import learn
 from drillyard.model.loading import load_player, settings_of
 from drillyard.model.network import Network
 from drillyard.model.sampler import Sampler, Sampling
@@ -36,21 +39,25 @@ from drillyard.workflows.setup import Setting
 
 log = logging.getLogger(__name__)
 COOLING = 3  # the last imitation steps, over which the learning rate falls
+REFILLS = 2  # rounds of new tasks in place of groups whose rewards are equal
 PATIENCE = 3  # tries at a step whose episodes are mostly set aside
 
 
-def start(options: TrainOptions, rehearsal: Sequence[Episode]) -> tuple[Network, dict[str, Any]]:
+def start(options: TrainOptions, algorithm: Algorithm) -> tuple[Network, dict[str, Any]]:
     """The model, and the settings to save."""
     network = load_player(options.model, options)
-    for episode in played(rehearsal):  # a task that does not fit the context
-        network.chat.prompt(replace(episode, turns=()), options.max_new_tokens)
+    if not algorithm.rule:
+        network.add_value_head(Path(options.model))
     return network, settings_of(options, network)
 
 
 class Trainer:
     """Steps are numbered from 1 through both phases. Every random draw follows from the seed and the step's number."""
 
-    def __init__(self, run: Run, setting: Setting, options: TrainOptions, network: Network) -> None:
+    def __init__(
+        self, run: Run, setting: Setting, options: TrainOptions, algorithm: Algorithm, network: Network
+    ) -> None:
+        self.algorithm = algorithm
         self.run, self.setting, self.options, self.network = run, setting, options, network
         self.warm = options.warm_start or 0
         self.total = self.warm + options.steps
@@ -113,7 +120,6 @@ class Trainer:
 
     def _collect(self, imitating: bool) -> list[Episode]:
         options, arena = self.options, self.setting.arena
-        sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.min_new_tokens)
         for attempt in range(PATIENCE):
             seed = f"{options.seed}/{self.step}/{attempt}"
             if imitating:
@@ -121,14 +127,27 @@ class Trainer:
                 levels = [*self.setting.levels[turn:], *self.setting.levels[:turn]]
                 episodes = arena.play(draw_tasks(options.warm_episodes, "train", levels, seed), scripted.expert, seed)
             else:
-                tasks = self.curriculum.tasks(options.tasks_per_step * options.accumulation, seed)
-                tasks = [task for task in tasks for _ in range(options.group_size)]
-                episodes = self.batches.play(tasks, LocalPolicy(self.sampler, sampling), seed)
+                episodes = self._explore(seed)
             if not (error := outage(episodes)):
                 return episodes
             log.warning("%s", error)
         assert error
         raise error
+
+    def _explore(self, seed: str) -> list[Episode]:
+        options, episodes = self.options, list[Episode]()
+        sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.min_new_tokens)
+        for refill in range(1 + REFILLS * self.algorithm.refills):
+            lively = sum(any(group_mean(group)) for group in self._groups(episodes))
+            own = f"{seed}/refill {refill}" if refill else seed
+            tasks = self.curriculum.tasks(options.tasks_per_step * options.accumulation - lively, own)
+            tasks = [task for task in tasks for _ in range(options.group_size)]
+            episodes += self.batches.play(tasks, LocalPolicy(self.sampler, sampling), own)
+        return episodes
+
+    def _groups(self, episodes: Sequence[Episode]) -> list[list[Episode]]:
+        size = self.options.group_size
+        return [played(episodes[start : start + size]) for start in range(0, len(episodes), size)]
 
     def _imitate(self, episodes: Sequence[Episode]) -> Figures:
         """Only on episodes that the expert solved, where the environment can tell."""
@@ -141,9 +160,9 @@ class Trainer:
         return {"tokens": 0, "grad_norm": 0.0}
 
     def _reinforce(self, episodes: Sequence[Episode]) -> Figures:
-        size = self.options.group_size
-        groups = [played(episodes[start : start + size]) for start in range(0, len(episodes), size)]
-        learned = grpo.learn(self.network, groups, self.options, self.reference, self._update)
+        learned = learn(
+            self.network, self._groups(episodes), self.algorithm, self.options, self.reference, self._update
+        )
         self.curriculum = self.curriculum.after(episodes)
         # Small batches make the weights swing about their trend, and the mean holds still. A young run changes too
         # fast for a long one.
@@ -162,7 +181,7 @@ class Trainer:
         """Each phase has its own: the moments of imitation say nothing about the gradients of rewards."""
         options, weights, monitor = self.options, self.network.trainable, self.ledger.monitor
         if not imitating:
-            return Optimizer(weights, options, options.steps * options.epochs, monitor)
+            return Optimizer(weights, options, options.steps * options.epochs * options.minibatches, monitor)
         # Imitation cools down, so as not to end on its last batch's bias.
         cooling = partial(LambdaLR, lr_lambda=lambda done: min((done + 1) / 2, 1, (self.warm - done) / COOLING))
         options = options.model_copy(update={"learning_rate": options.warm_learning_rate, "warmup": 0})
