@@ -78,6 +78,10 @@ VARIANTS = {
     "joined.csv": table(ROWS[:2]) + table(ROWS[2:]),
     "tabs.csv": table(ROWS, "\t"),
     "plain.tsv": table(ROWS, "\t"),
+    "pandas.csv": table(
+        [{"agent": "ops", "prompt": r["messages"][:1], "completion": r["messages"][1:]} for r in chats()]
+    ),
+    "named-wrapper.json": json.dumps({"conversations": chats()}),
     "messages.csv": table(chats(cell=json.dumps)),
 }
 
@@ -150,6 +154,8 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
         ("a.csv", "agent,prompt,completion\nops,a,b\nOps,c,d\n", "line 3: is the agent 'Ops' the same as 'ops'"),
         ("a.csv", "agent,prompt,completion\nops,a,b\n,c,d\n", "line 3: this row names no agent"),
         ("a.csv", "prompt,completion\na,\udce9\n", "line 2: this is not UTF-8"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "rows under train and test"),
+        ("a.csv", "text,completion\na,b\n", "--columns prompt=text"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.xlsx", "", "Save it as one of"),
     ],

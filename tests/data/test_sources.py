@@ -23,6 +23,9 @@ from drillyard.data.sources import find_sources
         {"ops/train.csv": ("train", "ops"), "ops/ops_test.csv": ("test", "ops"), "qa/latest.csv": ("train", "qa")},
         {"train/ops/a.csv": ("train", "ops"), "test/ops/a.csv": ("test", "ops")},
         {"dev.jsonl": ("train", None), "ops.jsonl": ("train", None), "test.jsonl": ("test", None)},
+        {"train.csv": ("train", None), "test/a.csv": ("test", None), "testset.csv": ("test", None)},
+        {"x_train_v2.csv": ("train", None), "x_test_v2.csv": ("test", None), "test.jsonl.gz": (None, None)},
+        {"unit_test_writer.csv": ("train", None)},
     ],
 )
 def test_a_folder_names_splits_and_agents(layout, tmp_path):
@@ -76,7 +79,7 @@ def test_a_data_set_comes_from_the_hub(model, tmp_path):
             )
 
         assert "nor a data set that you can see" in sft("some/thing").stderr
-        assert "--files 'other/*'" in sft("some/rows").stderr
+        assert "--files '*other/*'" in sft("some/rows").stderr
         report = json.loads(sft("some/rows", "--files=main/*").stdout)
         server.shutdown()
     assert "007" in report["example"]

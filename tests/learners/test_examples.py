@@ -65,6 +65,34 @@ def test_a_test_files_prompts_are_not_trained_on(model, tmp_path):
     assert data["dropped"]["its prompt is held out"]["first"].endswith("train.jsonl, line 2")
 
 
+def test_a_conversation_is_held_out_with_those_that_go_on_from_it(model, tmp_path):
+    rows = [
+        chat(*[f"q{number}", "a", "more", "b", "again", "c"][: 2 * turns])
+        for number in range(20)
+        for turns in (1, 2, 3)
+    ]
+    corpus = read_corpus(find_sources(str(write_rows(tmp_path / "rows.jsonl", rows)), None, None), {}, None)
+    splits = Tuner(corpus, SftOptions(model=model)).examples.splits
+    train, test = ({(int(row.place.split()[-1]) - 1) // 3 for row in splits[name]} for name in ("train", "test"))
+    assert (len(train), len(test), train & test) == (18, 2, set())
+
+
+def test_each_agent_falls_back_on_its_own_validation_file(model, tmp_path):
+    for number, name in enumerate(["a/train", "a/test", "b/train", "b/val"]):
+        write_rows(tmp_path / f"{name}.jsonl", [chat(f"q{number}", "a")])
+    data = drillyard.sft(tmp_path, model=model, dry_run=True)["data"]
+    assert ([(agent["train"], agent["test"]) for agent in data["agents"].values()], data["dropped"]) == (
+        [(1, 1)] * 2,
+        {},
+    )
+
+
+def test_a_model_that_cannot_tell_tokens_apart_hits_none(model, tmp_path):
+    made, lesson = tuner(model, tmp_path / "rows.jsonl", role_rows(prompts=2))
+    made.network.model.base_model.model.model.norm.weight.data.zero_()
+    assert {mark.hits for mark in lesson.marks(made.examples.splits["train"])} == {0}
+
+
 def test_an_agent_with_one_prompt_trains_and_the_run_says_that_it_is_untested(preview):
     report = preview([*role_rows(), *[chat("Who?", "Me.") | {"agent": "lone"}] * 9])
     assert report["data"]["agents"]["lone"]["train"] == 9

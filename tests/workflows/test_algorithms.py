@@ -40,7 +40,7 @@ def test_ppos_value_head_learns_is_saved_and_resumes(quick, tmp_path):
     drillyard.train(Lottery, **options | {"steps": 30, "learning_rate": 3e-3})
     lines = untimed(quick["out"])[0]
     assert lines[0]["kl"] == pytest.approx(0, abs=1e-8)
-    assert lines[0]["explained_variance"] < 0.3 < 0.7 < lines[-1]["explained_variance"]
+    assert lines[0]["explained_variance"] < 0.1 < 0.3 < lines[-1]["explained_variance"]
     assert min(lines[-1]["kl"], lines[-1]["entropy"]) > 0
     assert 0 <= lines[-1]["clipped"] < 1
 

@@ -72,6 +72,8 @@ def test_optimisers_and_clipping_are_pytorchs(name):
         ({"loss": "huber"}, X[:, :3], nn.HuberLoss()),
         ({"loss": "binary"}, X[:, :3] > 0, lambda output, target: nn.BCEWithLogitsLoss()(output, target.float())),
         ({"loss": "kl"}, X[:, :3].softmax(1), lambda o, t: nn.KLDivLoss(reduction="batchmean")(o.log_softmax(1), t)),
+        ({"loss": nn.functional.cross_entropy}, Y.where(X[:, 3] > 0, -100), nn.CrossEntropyLoss()),
+        ({"loss": nn.CrossEntropyLoss}, Y.float(), lambda output, target: nn.CrossEntropyLoss()(output, target.long())),
         ({"loss": nn.MultiMarginLoss()}, Y, nn.MultiMarginLoss()),
         *(({"loss": own}, Y.where(X[:, 3] > 0, -100), own) for own in [nn.CrossEntropyLoss(torch.tensor([1.0, 5, 2]))]),
         *(({"loss": own}, Y, own) for own in [nn.CrossEntropyLoss(reduction="sum")]),
@@ -132,6 +134,8 @@ def by_keyword(records):
     ("data", "collate"),
     [
         ((X.double().numpy(), Y.int().numpy()[:, None]), None),
+        ([X, Y], None),
+        ((X.tolist(), Y.tolist()), None),
         (Rows(), None),
         (Flow(), None),
         (DataLoader(Rows(), 32), None),
@@ -148,6 +152,53 @@ def test_every_kind_of_data_trains_alike(data, collate):
 def test_a_column_of_outputs_is_not_broadcast_against_a_row_of_targets():
     first, second = (fit(small(outputs=1), (X, target), seed=0)["loss"] for target in (X[:, 0], X[:, :1]))
     assert first == second
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.lstm, self.head = nn.Embedding(4, 8), nn.LSTM(8, 8, batch_first=True), nn.LazyLinear(4)
+
+    def forward(self, tokens):
+        states, last = self.lstm(self.embedding(tokens))
+        return self.head(states), last
+
+
+def test_a_sequence_model_has_its_classes_last_unless_that_is_ambiguous():
+    torch.manual_seed(0)
+    tokens = torch.randint(4, (64, 6))
+    assert fit(Tagger(), (tokens, tokens), validation=(tokens, tokens), learning_rate=0.05)["best"]["accuracy"] > 0.95
+    with pytest.raises(InputError, match="could be in dimension 1 or in the last"):
+        fit(Tagger(), (tokens[:, :4], tokens[:, :4]))
+
+
+def test_ones_own_optimiser_comes_back_at_its_rate(tmp_path):
+    optimizer = torch.optim.SGD((module := small()).parameters(), 0.1)
+    options = {
+        "optimizer": optimizer,
+        "schedule": "step",
+        "decay_every": 1,
+        "decay": 0.5,
+        "out": tmp_path,
+        "resume": True,
+    }
+    fit(module, (X, Y), epochs=1, **options)
+    history = fit(module, (X, Y), epochs=2, **options)["history"]
+    assert [line["learning_rate"] for line in history] == pytest.approx([0.1, 0.05, 0.025, 0.0125])
+    with pytest.raises(InputError, match="other optimizer"):
+        fit(module, (X, Y), **options | {"optimizer": torch.optim.Adam})
+
+
+def test_a_loss_that_is_not_finite_is_never_taken_for_convergence_or_overflow():
+    report = fit(small(), (X, Y), validation=(X * torch.nan, Y), patience=2)
+    assert (report["converged"], report["alerts"][0]["kind"]) == (False, "non_finite_validation")
+    with pytest.raises(DrillyardError, match="5 steps in a row"):
+        fit(small(), (X * torch.nan, Y), precision="float16")
+
+
+def test_the_modules_own_error_says_what_it_was_given():
+    with pytest.raises(ValueError, match=r"fit gave the module \[1, 4\] of torch.float32"):
+        fit(small(nn.BatchNorm1d(8)), (X[:33], Y[:33]))
 
 
 def test_a_module_may_return_its_own_loss():
@@ -290,6 +341,8 @@ def test_a_run_is_neither_overwritten_nor_resumed_with_other_settings(tmp_path):
         ((X, Y), {"optimizer": torch.optim.SGD(small().parameters())}, "holds none of the module's"),
         ((X, Y), {"device": "abacus"}, "device 'abacus' cannot be used"),
         ((X, Y), {"tensorboard": True}, "needs a run folder"),
+        ((X, Y), {"decay": 0.5}, "is for the step or exponential or plateau schedule"),
+        (DataLoader(Rows()), {"batch_size": 4}, "does not reach a DataLoader"),
         ((X, Y), {"momentum": 0.9}, "Momentum is for"),
     ],
 )

@@ -41,10 +41,12 @@ def loader(data: Any, size: int, shuffle: bool, collate: Collate | None) -> Iter
         return data
     if isinstance(data, Sized) and not len(data):
         raise InputError("The data is empty.")
-    if not collate and (type(data) is TensorDataset or (type(data) is tuple and hasattr(data[0], "shape"))):
+    if not collate and type(data) in (TensorDataset, tuple):
         parts = data.tensors if isinstance(data, TensorDataset) else data
         return _Slices([_tensor(part) for part in parts], size, shuffle)
     records: Any = data
+    if not collate and hasattr(records, "with_format"):  # a Hugging Face data set, which otherwise gives lists
+        data = records = records.with_format("torch")
     if isinstance(data, IterableDataset):
         return DataLoader(data, size, collate_fn=collate)
     if isinstance(data, Dataset | list | tuple) or hasattr(data, "__getitems__"):
@@ -58,9 +60,12 @@ def loader(data: Any, size: int, shuffle: bool, collate: Collate | None) -> Iter
 def _tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
-    if (array := np.array(values)).dtype.kind not in "biuf":
-        raise InputError(f"The data holds {array.dtype} values, and tensors hold numbers. Encode them first.")
-    return torch.from_numpy(array)
+    try:
+        return torch.from_numpy(np.array(values))
+    except (TypeError, ValueError):
+        raise InputError(
+            "A tuple of data must hold tables of numbers, as (inputs, targets). Give records as a list."
+        ) from None
 
 
 def length(batches: Iterable[Any]) -> int | None:

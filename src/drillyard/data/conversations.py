@@ -1,9 +1,11 @@
 """From rows in any of the usual layouts to conversations."""
 
+import ast
 import difflib
+import hashlib
 import json
 import math
-from collections import Counter
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,16 +15,15 @@ from drillyard.data.sources import Source
 from drillyard.errors import InputError, unknown
 from drillyard.records import Message, Split
 
-CHATS, QUESTIONS, ANSWERS = (
-    ("messages", "conversations"),
-    ("instruction", "prompt"),
-    ("response", "output", "completion"),
-)
+CHATS = ("messages", "conversations")
+QUESTIONS = ("instruction", "prompt")
+ANSWERS = ("response", "output", "completion")
 OPTIONAL = ("agent", "system", "input", "context")
 FIELDS = (*CHATS, *QUESTIONS, *ANSWERS, "text", *OPTIONAL)
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant")
 ROLES |= dict.fromkeys(("tool", "observation"), "tool")
+MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 MOST_AGENTS, LONGEST_NAME = 1000, 100
 
 
@@ -36,18 +37,20 @@ class Conversation:
     messages: tuple[Message, ...] = ()
     text: str = ""
 
-    @property
-    def prompt(self) -> str:
-        """Equal for rows that ask the same, whatever their agent, system prompt, case and spacing."""
-        asked = [message["content"] for message in self.messages if message["role"] == "user"]
-        return " ".join(" ".join(asked or [self.text, *(m["content"] for m in self.messages)]).casefold().split())
+    def prompts(self) -> list[str]:
+        """A digest of all that has been asked, after each user's message. Case and spacing make no difference."""
+        digest, digests = hashlib.blake2b(digest_size=12), []
+        for text in [message["content"] for message in self.messages if message["role"] == "user"] or [self.text]:
+            digest.update(" ".join(text.casefold().split()).encode(errors="replace") + b"\n")
+            digests.append(digest.hexdigest())
+        return digests
 
 
 @dataclass
 class Corpus:
     rows: list[Conversation] = field(default_factory=list)
     dropped: dict[str, list[tuple[str | None, str]]] = field(default_factory=dict)  # by reason: agent and place
-    files: Counter[str] = field(default_factory=Counter)
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's split and rows; None if it was not read
     ignored: dict[str, None] = field(default_factory=dict)  # columns
 
     def drop(self, reason: str, agent: str | None, place: str) -> None:
@@ -61,6 +64,10 @@ def read_corpus(sources: Iterable[Source], columns: Mapping[str, str], agent: st
         raise InputError(f"{unknown('field', name, FIELDS)} Write --columns FIELD=COLUMN.")
     corpus, seen, checked = Corpus(), set[str](), set[tuple[str, ...]]()
     for source in sources:
+        file: dict[str, Any] = {"split": source.split, "rows": 0}
+        corpus.files[source.label] = file
+        if not source.split:
+            continue
         for row in read_rows(source.path, source.label, {*FIELDS, *columns.values()}):
             values = {name: value for name, value in row.values.items() if name not in (*columns, *columns.values())}
             values |= {name: row.values[own] for name, own in columns.items() if own in row.values}
@@ -70,8 +77,13 @@ def read_corpus(sources: Iterable[Source], columns: Mapping[str, str], agent: st
                 seen.update(names)
             if all(_is_blank(value) for value in row.values.values()):
                 continue
-            corpus.files[source.label] += 1
-            _add(corpus, _Reader(row.place, values), source, agent)
+            file["rows"] += 1
+            _add(
+                corpus,
+                _Reader(row.place, values, source.path.suffix.lower() in (".csv", ".tsv")),
+                source.split,
+                source.agent or agent,
+            )
     for name in sorted(set(columns.values()) - seen - {""}):
         raise unknown("column", name, seen)
     _check_agents(corpus.rows)
@@ -80,6 +92,10 @@ def read_corpus(sources: Iterable[Source], columns: Mapping[str, str], agent: st
 
 def _check_columns(row: Row, values: Mapping[str, Any], columns: Mapping[str, str]) -> None:
     names = values.keys()
+    if "text" in names and names & set(ANSWERS) and not names & {*CHATS, *QUESTIONS, "input"}:
+        raise InputError(
+            f"{row.place}: there is an answer, but no prompt. If it is `text`, pass --columns prompt=text."
+        )
     if not (names & {*CHATS, "text"} or (names & {*QUESTIONS, "input"} and names & set(ANSWERS))):
         for name in sorted(set(columns.values()) - row.values.keys() - {""}):
             raise InputError(f"{row.place}: {unknown('column', name, row.values)}")
@@ -95,15 +111,16 @@ def _check_columns(row: Row, values: Mapping[str, Any], columns: Mapping[str, st
             )
 
 
-def _add(corpus: Corpus, row: "_Reader", source: Source, default: str | None) -> None:
-    agent = row.text("agent").strip() or source.agent or default
+def _add(corpus: Corpus, row: "_Reader", split: Split, default: str | None) -> None:
+    agent = row.text("agent").strip() or default
     messages = row.messages(agent)
     text = "" if messages else row.text("text")
     corpus.ignored |= dict.fromkeys(name for name, value in row.unread.items() if not _is_blank(value))
-    if not text.strip() and not any(is_target(message) for message in messages[1:]):
-        corpus.drop("no prompt" if any(map(is_target, messages)) else "no reply", agent, row.place)
+    asked = any(message["role"] == "user" and message["content"].strip() for message in messages)
+    if not text.strip() and not (asked and any(map(is_target, messages[1:]))):
+        corpus.drop("no prompt" if messages and not asked else "no reply", agent, row.place)
     else:
-        corpus.rows.append(Conversation(row.place, source.split, agent, tuple(messages), text))
+        corpus.rows.append(Conversation(row.place, split, agent, tuple(messages), text))
 
 
 def is_target(message: Message) -> bool:
@@ -133,8 +150,8 @@ def _is_blank(value: Any) -> bool:
 class _Reader:
     """Takes the fields of one row, so that those left `unread` can be reported."""
 
-    def __init__(self, place: str, values: dict[str, Any]) -> None:
-        self.place, self.unread = place, values
+    def __init__(self, place: str, values: dict[str, Any], in_table: bool) -> None:
+        self.place, self.unread, self._in_table = place, values, in_table
 
     def text(self, name: str) -> str:
         return self._text(self.unread.pop(name, None), name)
@@ -143,11 +160,13 @@ class _Reader:
         """Empty for a row of plain text."""
         if chat := self._one_of(CHATS):
             messages = self._chat(self.unread.pop(chat), chat, agent)
-        elif "text" in self.unread and not self._one_of(ANSWERS) and not self.unread.keys() & set(QUESTIONS):
+        elif "text" in self.unread and not (
+            self._one_of(ANSWERS) or self._one_of(QUESTIONS) or self._one_of(("input",))
+        ):
             return []
         else:
             messages = self._exchange(agent)
-        if (system := self.text("system")).strip() and messages and messages[0]["role"] != "system":
+        if messages and messages[0]["role"] != "system" and (system := self.text("system")).strip():
             messages.insert(0, {"role": "system", "content": system})
         return messages
 
@@ -158,15 +177,15 @@ class _Reader:
         else:
             parts = [text for name in (question, "input", "context") if (text := self.text(name)).strip()]
             asked = [{"role": "user", "content": "\n\n".join(parts)}] if parts else []
-        if self._holds_messages(answer) and (asked[:1] and "weight" in asked[0]):
+        if self._holds_messages(answer):
             return asked + self._chat(self.unread.pop(answer), answer, agent)
         return asked + ([{"role": "assistant", "content": self.text(answer)}] if answer else [])
 
     def _holds_messages(self, name: str) -> bool:
-        """As a list, or as its JSON in a table's cell."""
         value = self.unread.get(name)
-        starts = isinstance(value, str) and "".join(value[:40].split()).startswith(('[{"role":', '[{"content":'))
-        return isinstance(value, list) or (starts and '"role"' in str(value) and str(value).rstrip().endswith("}]"))
+        return isinstance(value, list) or (
+            self._in_table and isinstance(value, str) and bool(MESSAGES.fullmatch(value))
+        )
 
     def _one_of(self, names: tuple[str, ...]) -> str | None:
         present = [name for name in names if not _is_blank(self.unread.get(name))]
@@ -177,8 +196,9 @@ class _Reader:
     def _chat(self, value: Any, name: str, agent: str | None) -> list[Message]:
         if isinstance(value, str):
             try:
-                value = NUMBERS_AS_TEXT.decode(value)
-            except (json.JSONDecodeError, RecursionError):
+                # pandas writes a list into a cell as Python spells it.
+                value = ast.literal_eval(value) if value.startswith("[{'") else NUMBERS_AS_TEXT.decode(value)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 raise self._error(f"{name} must be a list of messages, which in a table's cell is JSON") from None
         if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
             raise self._error(f"{name} must be a list of messages, each with a role and content")

@@ -87,7 +87,7 @@ def _json(path: Path, label: str, expected: Collection[str]) -> Iterator[tuple[s
             raise InputError(f"{label}, line {line}: this row is not valid JSON. {error}.") from None
         except RecursionError:
             raise InputError(f"{label}, line {line}: this row is nested too deeply.") from None
-        if inner := _wrapped(value, expected):
+        if inner := _wrapped(value, expected, f"{label}, line {line}"):
             yield from ((f"row {number}", row) for number, row in enumerate(inner, 1))
         else:
             yield f"line {line}", value
@@ -96,16 +96,23 @@ def _json(path: Path, label: str, expected: Collection[str]) -> Iterator[tuple[s
         raise InputError(f"{label}, line {line}: the file ends before its array does. Was it cut short?")
 
 
-def _wrapped(value: Any, expected: Collection[str]) -> list[Any] | None:
+def _wrapped(value: Any, expected: Collection[str], place: str) -> list[Any] | None:
     """The rows of {"data": [...]}."""
 
-    def is_row(value: Any) -> bool:
-        return isinstance(value, dict) and any(column(name) in expected for name in value)
+    def fields(value: Any) -> set[str]:
+        """The expected ones, unless it is a message."""
+        names = set(map(column, value)) if isinstance(value, dict) else set()
+        return set() if names & {"role", "from"} else names.intersection(expected)
 
-    if not isinstance(value, dict) or is_row(value):
+    members = value.items() if isinstance(value, dict) else ()
+    lists = {key: inner for key, inner in members if isinstance(inner, list) and inner and fields(inner[0])}
+    if fields(value) - set(map(column, lists)):
         return None
-    lists = [inner for inner in value.values() if isinstance(inner, list) and inner and is_row(inner[0])]
-    return lists[0] if len(lists) == 1 else None
+    if len(lists) > 1:
+        raise InputError(
+            f"{place}: there are rows under {' and '.join(lists)}. Save each as a file, and give the folder."
+        )
+    return next(iter(lists.values()), None)
 
 
 def _table(path: Path, label: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:

@@ -21,7 +21,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 class Source:
     path: Path
     label: str  # in messages
-    split: Split = "train"
+    split: Split | None = "train"  # None for a file that cannot be read
     agent: str | None = None
 
 
@@ -36,9 +36,12 @@ def find_sources(data: str, only: str | None, cache: str | None) -> list[Source]
     path = Path(os.path.expanduser(data))
     if path.is_dir():
         found = (Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
-        names = _data_files(data, (file.relative_to(path).as_posix() for file in found), only)
-        return [Source(path / name, str(Path(data, name)), *_meaning(name, names)) for name in names]
+        files, others = _data_files(data, (file.relative_to(path).as_posix() for file in found), only)
+        sources = [Source(path / file, str(Path(data, file)), *meaning) for file, meaning in _meanings(files).items()]
+        return sources + [Source(path / file, str(Path(data, file)), None) for file in others]
     if path.exists():
+        if only:
+            raise InputError(f"--files chooses within a folder or a data set, and {data} is one file. Leave it out.")
         return [Source(path, data)]
     if path.suffix.lower() in READERS or not HUB_NAME.fullmatch(data):
         raise InputError(f"{data} does not exist. Give a data file, a folder, or a Hub data set as owner/name.")
@@ -52,48 +55,57 @@ def _from_hub(name: str, only: str | None, cache: str | None) -> list[Source]:
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
     try:
-        files = _data_files(name, list_repo_files(name, repo_type="dataset"), only)
-        if not only and len(subsets := sorted({"/".join(_folders(file, files)) for file in files})) > 1:
-            raise InputError(f"{name} has several parts. Choose one, as in --files '{subsets[-1]}/*'.")
+        files, others = _data_files(name, list_repo_files(name, repo_type="dataset"), only)
+        meanings = _meanings(files)
+        if not only and len(subsets := sorted({folder or "data" for _, folder in meanings.values()})) > 1:
+            raise InputError(f"{name} has several parts. Choose one, as in --files '*{subsets[-1]}/*'.")
         paths = [hf_hub_download(name, file.as_posix(), repo_type="dataset", cache_dir=cache) for file in files]
     except (HfHubHTTPError, HFValidationError) as error:
         raise InputError(f"{name} is no file or folder, nor a data set that you can see on the Hub.") from error
     except (TransportError, OfflineModeIsEnabled) as error:
         raise DrillyardError(f"{name} is no file or folder, and the Hub cannot be reached. {summary(error)}") from error
     pairs = zip(paths, files, strict=True)
-    return [Source(Path(path), f"{name}/{file}", _meaning(file, files)[0]) for path, file in pairs]
+    sources = [Source(Path(path), f"{name}/{file}", meanings[file][0]) for path, file in pairs]
+    return sources + [Source(Path(file), f"{name}/{file}", None) for file in others]
 
 
-def _data_files(data: str, names: Iterable[str], only: str | None) -> list[PurePosixPath]:
-    files = [
+def _data_files(data: str, names: Iterable[str], only: str | None) -> tuple[list[PurePosixPath], list[PurePosixPath]]:
+    """The files that can be read, and others that may hold data."""
+    chosen = [
         file
         for file in map(PurePosixPath, sorted(names))
-        if file.suffix.lower() in READERS
-        and file.name not in NOT_DATA
+        if file.name not in NOT_DATA
+        and file.suffix.lower() not in ("", ".md", ".py")
         and not any(part.startswith((".", "__")) for part in file.parts)
         and fnmatch(str(file), only or "*")
     ]
-    if not files:
+    if not (files := [file for file in chosen if file.suffix.lower() in READERS]):
         raise InputError(f"{data} has no file {f'like {only} ' if only else ''}that ends in {', '.join(READERS)}.")
-    return files
+    return files, [file for file in chosen if file.suffix.lower() not in READERS]
 
 
-def _meaning(file: PurePosixPath, files: list[PurePosixPath]) -> tuple[Split, str | None]:
-    """A folder beside one called train is a split. Another subfolder is an agent, even one called dev or test."""
-    folders = _folders(file, files)
-    splits = [SPLITS[part.lower()] for part in file.parent.parts if part not in (*folders, "data")]
-    words = [word for word in re.findall("[a-z]+", file.stem.lower()) if word != "of"]
-    splits += [SPLITS[word] for word in words[:1] + words[-1:] if word in SPLITS]
-    if splits and not any("train" in str(other).lower() for other in files) and file.stem.lower() in ("dev", "eval"):
-        splits = []
-    return splits[0] if splits else "train", folders[0] if folders else None
+def _meanings(files: list[PurePosixPath]) -> dict[PurePosixPath, tuple[Split, str | None]]:
+    """Each file's split, and its first folder that is no split.
+
+    Names such as dev and test may be those of agents. They are splits for certain beside something called train.
+    """
+    beside = {file.parts[:depth] for file in files for depth, part in enumerate(file.parts) if "train" in _splits(part)}
+    meanings = {}
+    for file in files:
+        folders = {
+            part: part.lower() in SPLITS and file.parts[:depth] in beside
+            for depth, part in enumerate(file.parent.parts)
+        }
+        splits = [SPLITS[part.lower()] for part, is_split in folders.items() if is_split]
+        splits += _splits(file.stem) if beside else _splits(file.stem, careful=True)
+        agent = next((part for part, is_split in folders.items() if not is_split and part != "data"), None)
+        meanings[file] = splits[0] if splits else "train", agent
+    return meanings
 
 
-def _folders(file: PurePosixPath, files: list[PurePosixPath]) -> list[str]:
-    """The folders on the way to the file that are not splits."""
-
-    def is_split(depth: int) -> bool:
-        names = (other.parts[depth].lower() for other in files if len(other.parts) > depth + 1)
-        return file.parts[depth].lower() in SPLITS and any(SPLITS.get(name) == "train" for name in names)
-
-    return [part for depth, part in enumerate(file.parent.parts) if part != "data" and not is_split(depth)]
+def _splits(name: str, careful: bool = False) -> list[Split]:
+    """Those that the words of a name spell. Where `careful`, only the first and the last count, and not dev or eval."""
+    words = [word.removesuffix("set") for word in re.findall("[a-z]+", name.lower()) if word != "of"]
+    if careful:
+        words = [word for word in words[:1] + words[-1:] if word not in ("dev", "eval")]
+    return [SPLITS[word] for word in words if word in SPLITS]

@@ -1,6 +1,5 @@
 """From conversations to the token ids that `sft` trains on, parted into training, validation and test rows."""
 
-import hashlib
 from array import array
 from collections import Counter
 from collections.abc import Sequence
@@ -53,15 +52,18 @@ class Examples:
     def __init__(self, corpus: Corpus, chat: Chat, options: SftOptions) -> None:
         self._corpus, self._chat, self._cut = corpus, chat, list[Conversation]()
         given: dict[Split, list[Example]] = {split: [] for split in get_args(Split)}
+        # A conversation that goes on from another has that one's prompt, or its first turns would be on both sides.
+        whole = {row.prompts()[-1] for row in corpus.rows}
         for row in corpus.rows:
-            if example := self._render(row):
+            if example := self._render(row, next(prompt for prompt in row.prompts() if prompt in whole)):
                 given[row.split].append(example)
             else:
                 corpus.drop("too long", row.agent, row.place)
         corpus.rows = []
         train, validation, test = given.values()
-        if not test:
-            validation, test = [], validation
+        tested = {row.agent for row in test}
+        test += [row for row in validation if row.agent not in tested]
+        validation = [row for row in validation if row.agent in tested]
         if not options.eval_every:
             validation = self._without(validation, validation, "validation is off")
         validation = self._without(validation, test, "its prompt is held out")
@@ -97,8 +99,8 @@ class Examples:
                 "longest": max((len(ids) for row in own for ids, _ in row.pieces), default=0),
             }
         return {
-            "files": dict(self._corpus.files),
-            "rows": self._corpus.files.total(),
+            "files": self._corpus.files,
+            "rows": sum(file["rows"] for file in self._corpus.files.values()),
             "agents": agents,
             "dropped": {why: {"rows": len(rows), "first": rows[0][1]} for why, rows in self._corpus.dropped.items()},
             "cut": {"rows": len(self._cut), "first": self._cut[0].place} if self._cut else None,
@@ -107,13 +109,14 @@ class Examples:
 
     def shown(self) -> str:
         """The first training row as the model reads it, with its targets between ⟦ and ⟧."""
-        ids, positions = self.splits["train"][0].pieces[-1]
-        targets = set(positions)
+        return "\n\n".join(self._marked(ids, set(at)) for ids, at in self.splits["train"][0].pieces[:3])
+
+    def _marked(self, ids: Sequence[int], targets: set[int]) -> str:
         runs = groupby(range(len(ids)), targets.__contains__)
         texts = ((target, self._chat.decode([ids[index] for index in run])) for target, run in runs)
         return "".join(f"⟦{text}⟧" if target else text for target, text in texts)
 
-    def _render(self, row: Conversation) -> Example | None:
+    def _render(self, row: Conversation, prompt: str) -> Example | None:
         chat = self._chat.playing(row.agent)
         try:
             pieces = chat.document(row.text) if row.text else self._turns(row, chat)
@@ -122,8 +125,7 @@ class Examples:
         if row.text and len(pieces) > 1:
             self._cut.append(row)
         packed = tuple((array("i", ids), array("i", positions)) for ids, positions in pieces)
-        digest = hashlib.blake2b(row.prompt.encode(errors="replace"), digest_size=12).hexdigest()
-        return Example(row.agent, digest, row.place, packed) if packed else None
+        return Example(row.agent, prompt, row.place, packed) if packed else None
 
     def _turns(self, row: Conversation, chat: Chat) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
         """A long conversation keeps the turns that fit, from its start."""

@@ -39,7 +39,7 @@ class ModuleLesson:
         self._stream = Stream(batches, self._device, resumable=options.out is not None)
         if options.loss and options.loss != "own":
             loss = losses.named(options.loss, options.label_smoothing)
-        self._loss = Loss(loss) if loss else None
+        self._loss = Loss(loss, chosen=options.loss is not None) if loss else None
         self._buffers: list[Tensor] = []
         self._has_buffers = any(True for _ in module.buffers())
         self.scaler = torch.GradScaler(self._device.type) if options.precision == "float16" else None
@@ -107,9 +107,13 @@ class ModuleLesson:
 
     def _unpack(self, batch: Any) -> _Batch:
         own = self._options.loss == "own"
-        if isinstance(batch, Mapping) and (own or "labels" in batch):
+        if isinstance(batch, Mapping) and (own or batch.keys() & {"labels", "label"}):
             keywords = {name: self._placed(value) for name, value in batch.items()}
-            unpacked = _Batch([], keywords, keywords.get("labels") if own else keywords.pop("labels"))
+            unpacked = _Batch(
+                [],
+                keywords,
+                keywords.get("labels") if own else keywords.pop("labels" if "labels" in batch else "label"),
+            )
         elif isinstance(batch, tuple | list) and (own or len(batch) > 1):
             values = [self._placed(value) for value in batch]
             unpacked = _Batch(values, {}, None) if own else _Batch(values[:-1], {}, values[-1])
@@ -120,14 +124,15 @@ class ModuleLesson:
         if not (own or self._loss):
             if not isinstance(unpacked.target, Tensor):
                 raise InputError("The target is not a tensor. Make it one with `collate`, or give your own `loss`.")
-            name = "mse" if unpacked.target.is_floating_point() else "cross_entropy"
-            self._loss = Loss(losses.named(name, self._options.label_smoothing))
+            smoothing = self._options.label_smoothing
+            name = "mse" if unpacked.target.is_floating_point() and not smoothing else "cross_entropy"
+            self._loss = Loss(losses.named(name, smoothing), chosen=True)
         return unpacked
 
     def _placed(self, value: Any) -> Any:
-        """On the module's device. NumPy's default of float64 becomes the module's own type."""
+        """On the module's device. Fractions take the module's own type, where NumPy's default is float64."""
         if isinstance(value, Tensor):
-            return value.to(self._device, self._dtype if value.dtype == torch.float64 else None)
+            return value.to(self._device, self._dtype if value.is_floating_point() else None)
         if type(value) is dict:
             return {name: self._placed(inner) for name, inner in value.items()}
         return type(value)(map(self._placed, value)) if type(value) in (list, tuple) else value
@@ -139,22 +144,41 @@ class ModuleLesson:
         return next((len(value) for value in values if isinstance(value, Tensor) and value.ndim), 1)
 
     def _forward(self, batch: _Batch) -> tuple[Tensor, Any]:
-        """The loss and the output. In mixed precision the weights and the loss stay in float32."""
+        """The loss and the output."""
+        try:
+            return self._compute(batch)
+        except (RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
+            inputs = ", ".join(map(_shape, (*batch.inputs, *batch.keywords.values())))
+            error.add_note(f"fit gave the module {inputs}, and the target was {_shape(batch.target)}.")
+            raise
+
+    def _compute(self, batch: _Batch) -> tuple[Tensor, Any]:
+        """In mixed precision the weights and the loss stay in float32."""
         precision = self._options.precision
         mixed = precision != "float32"
         with torch.autocast(self._device.type, getattr(torch, precision)) if mixed else nullcontext():
             output = self._module(*batch.inputs, **batch.keywords)
         if not self._loss:
-            if not isinstance(loss := getattr(output, "loss", output), Tensor) or loss.numel() != 1:
+            if not isinstance(loss := _member(output, "loss"), Tensor) or loss.numel() != 1:
                 raise InputError(
                     "With loss='own', the module must return its loss, or an object that has it as `loss`."
                 )
             return loss, output
-        if not isinstance(output, Tensor):
-            output = getattr(output, "logits", output)
+        output = _member(output, "logits")
         if mixed and isinstance(output, Tensor):
             output = output.float()
         return self._loss(output, batch.target), output
+
+
+def _member(output: Any, name: str) -> Any:
+    """That part of the output if it has one, or else all of it."""
+    if isinstance(output, Tensor):
+        return output
+    return output.get(name, output) if isinstance(output, Mapping) else getattr(output, name, output)
+
+
+def _shape(value: Any) -> str:
+    return f"{list(value.shape)} of {value.dtype}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
 def _finite(value: float) -> float | None:

@@ -21,16 +21,13 @@ class Best:
 
     def after(
         self,
-        loss: float | None,
+        loss: float,
         step: int,
         figures: Mapping[str, Any],
         weights: Callable[[], Mapping[str, Tensor]],
         options: StepOptions,
     ) -> "Best":
-        """`loss` is None where it was not finite."""
         best = replace(self, stale=self.stale + 1)
-        if loss is None:
-            return best
         if loss < (math.inf if self.mark is None else self.mark) - options.min_delta:
             best = replace(best, stale=0, mark=loss)
         if self.loss is None or loss < self.loss:

@@ -28,8 +28,8 @@ def named(parameters: Iterable[nn.Parameter], options: StepOptions, language: bo
     settings: dict[str, Any] = {"lr": options.learning_rate, "weight_decay": options.weight_decay}
     if options.optimizer in ("sgd", "rmsprop"):
         settings["momentum"] = options.momentum
-    elif language and options.optimizer != "adagrad":
-        settings |= LANGUAGE_ADAM
+    elif options.optimizer != "adagrad":
+        settings |= LANGUAGE_ADAM if language else {"foreach": True}
     return OPTIMIZERS[options.optimizer](parameters, **settings)
 
 
@@ -58,7 +58,7 @@ class Optimizer:
         self.schedule = Schedule(self._inner, options, updates, schedule)
         self._inner.zero_grad()
 
-    def step(self) -> dict[str, float | None]:
+    def step(self, finite_loss: bool = True) -> dict[str, float | None]:
         """Apply the accumulated gradient and clear it. `grad_norm` is before clipping, and None if it was skipped."""
         if self._scaler:
             self._scaler.unscale_(self._inner)
@@ -67,7 +67,7 @@ class Optimizer:
         norms = torch.stack(torch._foreach_norm(dense)) if dense else torch.zeros(0)
         total = torch.linalg.vector_norm(norms)
         norm, rate = total.item(), float(self._inner.param_groups[0]["lr"])
-        scaled = self._scaler is not None and self._scaler.get_scale() > 1
+        scaled = finite_loss and self._scaler is not None and self._scaler.get_scale() > 1
         if applied := self.monitor.admits(list(grads), norms.tolist(), norm, scaled):
             if self._max_norm:
                 nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_norm, total)

@@ -19,6 +19,8 @@ class Schedule:
     def __init__(
         self, optimizer: torch.optim.Optimizer, options: StepOptions, updates: int, own: OwnSchedule | None
     ) -> None:
+        if isinstance(own, LRScheduler) and own.last_epoch > 0:
+            raise InputError("The scheduler has already stepped. Make it and its optimiser anew, also to resume.")
         self._rising = max(options.warmup - 1, 0)
         if own is None:
             self._main = _named(optimizer, options, max(updates - self._rising, 1))

@@ -83,7 +83,7 @@ class Terminal:
             self.say("  ".join(parts))
         if logged and line["phase"] == "reward" and len(seconds) % EXAMPLE_EVERY == 1:
             self.say(textwrap.indent(transcript(example)[:2000], "    "), "dim")
-        self._alert(alerts)
+        self.alert(alerts)
 
     def supervised(self, lines: Sequence[Mapping[str, Any]], total: int, span: int, alerts: Alerts) -> None:
         """Called after each step. It sums up the last `span` of them, or says nothing if that is 0."""
@@ -98,14 +98,14 @@ class Terminal:
             parts += [f"loss {words.number(fmean(losses) if losses else None)}", f"rate {line['learning_rate']:.2g}"]
             parts += [words.validation(line["validation"])] if "validation" in line else []
             self.say("  ".join(parts))
-        self._alert(alerts)
+        self.alert(alerts)
 
     def say(self, text: str, style: str | None = None) -> None:
         log.info("%s", printable(text))
         if style == "yellow" or not self._quiet:
             self._console.print(printable(text), style=style)
 
-    def _alert(self, alerts: Alerts) -> None:
+    def alert(self, alerts: Alerts) -> None:
         for alert in alerts:
             if alert["kind"] not in self._alerted:
                 self._alerted.add(alert["kind"])

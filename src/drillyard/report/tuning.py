@@ -28,6 +28,8 @@ def notes(report: Mapping[str, Any]) -> list[str]:
         lines.append(
             f"Cut {cut['rows']:,} at --max-length, first {cut['first']}. A chat loses its last turns; text is split."
         )
+    if unread := [name for name, file in data["files"].items() if not file["split"]]:
+        lines.append(f"Not read, being in no format that is known: {_some(unread)}.")
     if data["ignored_columns"]:
         lines.append(f"Ignored columns: {', '.join(data['ignored_columns'])}. To use one, see --columns.")
     return lines
@@ -63,8 +65,8 @@ def effort(report: Mapping[str, Any]) -> list[str]:
 
 
 def data(report: Mapping[str, Any]) -> list[str]:
-    files = report["data"]["files"]
-    named = ", ".join(files) if len(files) <= 8 else f"{len(files)} files"
+    splits = {name: file["split"] for name, file in report["data"]["files"].items() if file["split"]}
+    named = _some([name if split == "train" else f"{name} ({split})" for name, split in splits.items()])
     return [f"{report['data']['rows']:,} rows from {named}", *_aligned(agents_table(report)), *notes(report)]
 
 
@@ -74,6 +76,10 @@ def summary(report: Mapping[str, Any]) -> list[str]:
         example = ["", "A training row, with its targets between ⟦ and ⟧:", report["example"].replace("\r\n", "\n"), ""]
         return [*data(report), *example, f"Training would take {report['steps']:,} steps.", *alerts]
     return [*_aligned(results_table(report)), *effort(report), verdict(report), *alerts]
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _aligned(table: Table) -> list[str]:

@@ -15,6 +15,11 @@ from drillyard.runs.folder import Run
 from drillyard.workflows.interrupts import stopped, uninterrupted
 from drillyard.workflows.ledger import Figures, Ledger
 
+SPOILED = {
+    "kind": "non_finite_validation",
+    "message": "A validation's loss was not finite, so it was passed over. Check the validation data for NaN.",
+}
+
 
 class Lesson(Protocol):
     """A model with its data. Figures hold a `loss`, which is None where it was not finite."""
@@ -69,19 +74,27 @@ class Course:
             raise stopped(self.run, ledger.saved) if self.run else KeyboardInterrupt from None
 
         # This last validation stays out of the checkpoint, so that an extended run equals one that never stopped.
-        if self.lesson.validates and "validation" not in ledger.lines[-1]:
-            figures = self.lesson.validate()
+        if (
+            self.lesson.validates
+            and "validation" not in ledger.lines[-1]
+            and (figures := self.lesson.validate())["loss"] is not None
+        ):
             ledger.best = ledger.best.after(figures["loss"], ledger.step, figures, self.lesson.weights, options)
         if ledger.best.weights:
             self.lesson.assign(ledger.best.weights)
         seconds = statistics.median(line["seconds"] for line in ledger.lines)
         summary = ledger.summary() | {"converged": ledger.step < self.steps}
-        return {"steps": ledger.step, "seconds_per_step": seconds, **summary, "alerts": ledger.monitor.alerts}
+        alerts = ledger.monitor.alerts + [SPOILED] * any(
+            line.get("validation", {"loss": 0})["loss"] is None for line in ledger.lines
+        )
+        terminal.alert(alerts)
+        return {"steps": ledger.step, "seconds_per_step": seconds, **summary, "alerts": alerts}
 
     def _step(self) -> Figures:
         lesson, ledger, watch = self.lesson, self.ledger, self.lesson.watch
         started = watch.lap("other")
-        figures = lesson.backward(ledger.step) | self.optimizer.step()
+        figures = lesson.backward(ledger.step)
+        figures |= self.optimizer.step(finite_loss=figures["loss"] is not None)
         lesson.updated(figures["grad_norm"] is not None)
         figures["seconds"] = watch.lap("optimizer") - started
         if ledger.due(self.options.eval_every):

@@ -3,8 +3,8 @@
 import math
 import os
 import random
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader, RandomSampler
 
 from drillyard.data.batches import Collate, length, loader
 from drillyard.errors import InputError
@@ -53,8 +55,7 @@ def fit(
     own: dict[str, Any] = {key: value for key, value in choices.items() if not isinstance(value, str | None)}
     options = settle(FitOptions, given | {key: value for key, value in choices.items() if key not in own})
     _check(module, options, own)
-    batches = loader(data, options.batch_size, options.shuffle, collate)
-    held = None if validation is None else loader(validation, options.batch_size, False, collate)
+    batches, held = _loaders(data, validation, collate, options)
     options, steps = _sized(options, batches)
 
     if options.device:
@@ -69,23 +70,18 @@ def fit(
     parameters = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     inner = _optimizer(list(parameters.values()), options, own.get("optimizer"))
 
-    shapes = {name: list(parameter.shape) for name, parameter in parameters.items()}
-    run = _open(options, {"batches": length(batches), "parameters": shapes})
-    was_training = module.training
+    shapes = {name: [] if is_lazy(parameter) else list(parameter.shape) for name, parameter in parameters.items()}
+    kinds = {key: getattr(value, "__name__", type(value).__name__) for key, value in own.items()}
+    run = _open(options, {"batches": length(batches), "parameters": shapes, **kinds})
     with (
         run.writing() if run else nullcontext(),
         Terminal(quiet=not options.log_every) as terminal,
         torch.enable_grad(),
+        _borrowed(module, inner),
     ):
         ledger = Ledger(run, options, lesson.watch)
         stepper = Optimizer(parameters, options, steps, ledger.monitor, inner, own.get("schedule"), lesson.scaler)
-        try:
-            if not was_training:  # otherwise layers that the user has put in evaluation mode stay so
-                module.train()
-            report = Course(lesson, stepper, ledger, options, steps, run).teach(terminal)
-        finally:
-            if not was_training:
-                module.eval()
+        report = Course(lesson, stepper, ledger, options, steps, run).teach(terminal)
         last = [line["loss"] for line in ledger.lines if line["epoch"] == ledger.lines[-1]["epoch"]]
         finite = [value for value in last if value is not None]
         report = {"run": run and str(run.path), "epochs": ledger.lines[-1]["epoch"]} | report
@@ -105,6 +101,8 @@ def _check(module: nn.Module, options: FitOptions, own: dict[str, Any]) -> None:
         raise InputError("fit needs a torch.nn.Module that has trainable parameters.")
     check_step(options, validates="eval_every" not in given or options.eval_every > 0)
     if "optimizer" in own:
+        if own["optimizer"] is torch.optim.LBFGS or isinstance(own["optimizer"], torch.optim.LBFGS):
+            raise InputError("LBFGS computes the loss several times in a step, which fit does not. Choose another.")
         whole = isinstance(own["optimizer"], torch.optim.Optimizer)
         for name in sorted(given & {"weight_decay", "momentum", "learning_rate" * whole}):
             raise InputError(f"`{name}` does not reach an optimiser of your own. Set it there.")
@@ -113,6 +111,40 @@ def _check(module: nn.Module, options: FitOptions, own: dict[str, Any]) -> None:
     for name in ("resume", "tensorboard", "wandb"):
         if getattr(options, name) and not options.out:
             raise InputError(f"`{name}` needs a run folder. Name one with `out`.")
+
+
+def _loaders(
+    data: Any, validation: Any, collate: Collate | None, options: FitOptions
+) -> tuple[Iterable[Any], Iterable[Any] | None]:
+    def batches(rows: Any, shuffle: bool) -> Iterable[Any]:
+        columns = type(rows) is list and rows and hasattr(rows[0], "shape") and not collate and options.loss != "own"
+        return loader(tuple(rows) if columns else rows, options.batch_size, shuffle, collate)
+
+    if isinstance(data, DataLoader) and isinstance(validation, DataLoader | None):
+        its = {"batch_size": data.batch_size, "shuffle": isinstance(data.sampler, RandomSampler)}
+        others = [name for name in its if name in options.model_fields_set and getattr(options, name) != its[name]]
+        for name in others + ["collate"] * (collate not in (None, data.collate_fn)):
+            raise InputError(f"`{name}` does not reach a DataLoader. Set it there.")
+    return batches(data, options.shuffle), None if validation is None else batches(validation, False)
+
+
+@contextmanager
+def _borrowed(module: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Hand both back as they came. Otherwise the next call would start at the rate that this one ended on."""
+    was_training = module.training
+    rates: list[dict[str, Any]] = [
+        {key: group[key] for key in ("lr", "initial_lr") if key in group} for group in optimizer.param_groups
+    ]
+    if not was_training:  # otherwise layers that the user has put in evaluation mode stay so
+        module.train()
+    try:
+        yield
+    finally:
+        if not was_training:
+            module.eval()
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group.pop("initial_lr", None)
+            group.update(rate)
 
 
 def _sized(options: FitOptions, batches: Iterable[Any]) -> tuple[FitOptions, int]:

@@ -1,6 +1,5 @@
 """What every kind of training keeps beside its weights: metrics, gradient alerts, the best validation, checkpoints."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -54,9 +53,10 @@ class Ledger:
     def validated(
         self, loss: float | None, figures: Figures, weights: Callable[[], Weights], optimizer: Optimizer
     ) -> None:
-        """At the end of the step under way. A lower `loss` is better."""
-        self.best = self.best.after(loss, self.step + 1, figures, weights, self._options)
-        optimizer.schedule.observe(math.inf if loss is None else loss)
+        """At the end of the step under way. A lower `loss` is better, and None says nothing."""
+        if loss is not None:
+            self.best = self.best.after(loss, self.step + 1, figures, weights, self._options)
+            optimizer.schedule.observe(loss)
 
     def add(self, figures: Figures) -> Figures:
         """End the step under way, and return its line."""

@@ -66,6 +66,13 @@ def check_step(options: StepOptions, validates: bool) -> None:
         raise InputError("Patience and the plateau schedule act on validations. Set how often with --eval-every.")
     if options.momentum and options.optimizer not in ("sgd", "rmsprop"):
         raise InputError("Momentum is for the sgd and rmsprop optimisers.")
+    changed = [name for name, field in type(options).model_fields.items() if getattr(options, name) != field.default]
+    for name, schedules in {"decay": ("step", "exponential", "plateau"), "decay_every": ("step", "plateau")}.items():
+        if name in changed and options.schedule not in schedules:
+            raise InputError(f"The option '{name}' is for the {' or '.join(schedules)} schedule. Choose one of them.")
+    for name in changed if "full" in changed else ():
+        if name.startswith("lora_") and name != "lora_rank":
+            raise InputError(f"The option '{name}' is for an adapter, and --full trains none. Leave one out.")
     for name in ("tensorboard", "wandb"):
         if getattr(options, name) and not importlib.util.find_spec(name):
             raise InputError(f"The option '{name}' needs its package. Run: pip install {name}")

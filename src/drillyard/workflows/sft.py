@@ -57,8 +57,6 @@ def _prepare(data: str | os.PathLike[str] | None, given: dict[str, Any]) -> tupl
         raise InputError("Name the data: a file, a folder, or a data set on the Hub.")
     options = build(SftOptions, [file, given])
     check_step(options, validates=options.eval_every > 0)
-    if options.full and options.lora_dropout:
-        raise InputError("--lora-dropout is for an adapter, and --full trains none. Leave one out.")
     return os.fspath(data), options.model_copy(update={"model": model_source(options.model)})
 
 

@@ -40,7 +40,7 @@ class Tuner:
     def preview(self) -> Figures:
         tested = {row.agent for row in self.examples.splits["test"]}
         untested = [agent or ALL for agent in self.examples.quotas if agent not in tested and self.options.held_out]
-        message = f"No row of {', '.join(untested)} is held out, because there are too few distinct prompts. Add some."
+        message = f"No row of {', '.join(untested)} is held out, since too few of them differ in what the user says."
         return {
             "model": self.options.model,
             "data": self.examples.statistics(),
