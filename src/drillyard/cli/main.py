@@ -1,5 +1,6 @@
 """The `drillyard` command: runs a verb, prints its result, and turns faults into a line and an exit status."""
 
+import io
 import json
 import logging
 import os
@@ -16,6 +17,8 @@ from drillyard.report.transcript import printable
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a finished run must not fail on its last line
     warnings = logging.StreamHandler()
     warnings.setLevel(logging.WARNING)
     logging.getLogger("drillyard").addHandler(warnings)

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -130,7 +131,7 @@ def is_target(message: Message) -> bool:
 def _check_agents(rows: Iterable[Conversation]) -> None:
     first: dict[str | None, Conversation] = {}
     for row in rows:
-        other = first.setdefault(row.agent and row.agent.casefold(), row)
+        other = first.setdefault(row.agent and unicodedata.normalize("NFKC", row.agent).casefold().rstrip("."), row)
         if other.agent != row.agent:
             raise InputError(f"{row.place}: is the agent '{row.agent}' the same as '{other.agent}'? Spell it one way.")
         if row.agent and row is other and (len(row.agent) > LONGEST_NAME or not row.agent.isprintable()):
