@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from drillyard.records import Split
 
@@ -98,7 +98,7 @@ class Options(ReplyOptions):
     """What every verb with an environment takes."""
 
     env_options: dict[str, Any] = _option({}, "a keyword for the environment's constructor")
-    level: int | None = _option(None, "keep to this level", ge=1)
+    level: int | None = _option(None, "keep to this level; 0 is all of them", ge=0)
     split: Split = _option("test", "where the evaluated tasks come from")
     parallel: int = _option(128, "episodes played at once", ge=1, le=4096)
     env_timeout: float = _option(60.0, "seconds that one call of the environment may take", gt=0, le=86_400)
@@ -152,6 +152,9 @@ class TrainOptions(TuningOptions, Options, StepOptions):
 
     promote_at: float = _option(0.8, "the share solved that opens the next level", ge=0, le=1)
     promote_window: int = _option(50, "over this many episodes of the newest level", ge=1)
+    transcripts: Annotated[list[PositiveInt], BeforeValidator(_items)] = _option(
+        [], "write out these episodes of the reward steps, counted from 1, as in 1,50"
+    )
     store: str | None = _option(None, "a SQLAlchemy URL for the episodes, in place of the run's episodes.db")
 
 

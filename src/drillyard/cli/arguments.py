@@ -8,7 +8,7 @@ from drillyard.errors import InputError, unknown
 from drillyard.options import ChatOptions, EvalOptions, Options, PlayOptions, SftOptions, Strict, TrainOptions
 
 SUBJECTS = {
-    "ENV": "devops, file.py:Class or package.module:Class",
+    "ENV": "devops, detective, file.py:Class or package.module:Class",
     "DATA": "a JSON Lines, JSON, CSV, TSV or Parquet file, a folder of them, or a Hub data set",
     "RUN": "a run folder",
 }
@@ -79,8 +79,8 @@ def _add_options(parser: argparse.ArgumentParser, kind: type[Strict]) -> None:
         members = get_args(field.annotation) or (field.annotation,)
         literal = get_origin(field.annotation) is Literal
         shape = "|".join(members) if literal else {int: "N", float: "X"}.get(members[0], name.upper())
-        default = "" if field.default in (None, {}) else f" (default: {field.default})"
-        action = _Joined if name in ("columns", "lora_targets", "player") else "store"
+        default = "" if field.default in (None, {}, []) else f" (default: {field.default})"
+        action = _Joined if name in ("columns", "lora_targets", "player", "transcripts") else "store"
         parser.add_argument(flag, action=action, metavar=shape, help=f"{field.description}{default}")
 
 

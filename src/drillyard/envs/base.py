@@ -17,6 +17,8 @@ class Env:
     max_turns: int = 10
     action_pattern: str | None = None  # a regular expression that every action given to `step` matches whole
     malformed_reward: float = 0.0  # for a turn whose action breaks the pattern
+    reminder: str = ""  # answers such an action, which may then be tried once more within its turn
+    timeout_reward: float = 0.0  # for running out of turns
     kind: str | None = None  # groups the results
     task_id: str | None = None  # episodes with the same id count as one task in intervals
     levels: int = 1
@@ -24,7 +26,9 @@ class Env:
     knows_success: bool = True  # false where `Step.solved` means nothing
     defaults: ClassVar[Mapping[str, Any]] = {}  # training options that suit this environment
     asks: ClassVar[Collection[str] | None] = None  # the names that `ask` is called with, to catch a misspelt --player
-    players: Mapping[str, Callable[[list[Message]], Awaitable[str]]] = {}  # those that are bound; set before `reset`
+    players: Mapping[
+        str, Callable[[list[Message], str | None], Awaitable[str]]
+    ] = {}  # those that are bound; set before `reset`
 
     def reset(self, task: Task) -> Observation | Awaitable[Observation]:
         """Start the episode that `task` decides, and return the first observation."""
@@ -37,11 +41,11 @@ class Env:
         """A scripted player's next action, from what a player can see."""
         raise NotImplementedError("this environment has no `expert` method")
 
-    async def ask(self, name: str, messages: str | Sequence[Message]) -> str:
+    async def ask(self, name: str, messages: str | Sequence[Message], pattern: str | None = None) -> str:
         """A reply from the model that `--player NAME=P` names. It is batched across episodes, and never trained on."""
         if name not in self.players:
             raise InputError(f"{type(self).__name__} asks the player '{name}'. Name a model with --player {name}=P.")
-        return await self.players[name](checked_chat(messages))
+        return await self.players[name](checked_chat(messages), pattern)
 
     def close(self) -> Awaitable[None] | None:
         """Free what the episode held."""

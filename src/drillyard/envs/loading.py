@@ -15,7 +15,7 @@ from typing import Any
 from drillyard.envs.base import Env
 from drillyard.errors import InputError, blame, unknown
 
-BUILT_IN = {"devops": "drillyard.envs.devops.env:Devops"}
+BUILT_IN = {"devops": "drillyard.envs.devops.env:Devops", "detective": "drillyard.envs.detective.env:Detective"}
 
 
 @dataclass(frozen=True)

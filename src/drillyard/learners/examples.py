@@ -89,8 +89,10 @@ class Examples:
         rows = {split: Counter(row.agent for row in rows) for split, rows in self.splits.items()}
         lost = Counter(agent for places in self._corpus.dropped.values() for agent, _ in places)
         agents: dict[str, dict[str, Any]] = {}
-        for agent in sorted({*rows["train"], *lost}, key=str):
-            own = [row for row in self.splits["train"] if row.agent == agent]
+        trained: dict[str | None, list[Example]] = {agent: [] for agent in sorted({*rows["train"], *lost}, key=str)}
+        for row in self.splits["train"]:
+            trained[row.agent].append(row)
+        for agent, own in trained.items():
             agents[agent or ALL] = {split: counts[agent] for split, counts in rows.items()} | {
                 "dropped": lost[agent],
                 "per_epoch": self.quotas.get(agent, 0),

@@ -13,6 +13,8 @@ def evaluation(figures: Mapping[str, Any]) -> str:
         parts.insert(0, f"{figures['success']:4.0%} solved [{low:.0%}, {high:.0%}] of {figures['tasks']} tasks")
         if len(figures.get("levels", ())) > 1:
             parts.append(levels({level: part["success"] for level, part in figures["levels"].items()}))
+    if rate := figures.get("malformed_rate"):
+        parts.append(f"{rate:.1%} of turns malformed")
     if aside := figures.get("outcomes", {}).get("unavailable"):
         parts.append(f"{aside} set aside")
     return ", ".join(parts)
@@ -30,6 +32,16 @@ def validation(figures: Mapping[str, Any]) -> str:
     parts = [f"{key} {number(figures[key])}" for key in ("loss", "reward") if key in figures]
     parts += [f"{key} {figures[key]:.1%}" for key in ("accuracy", "success") if figures.get(key) is not None]
     return f"validation {', '.join(parts)}"
+
+
+def training(figures: Mapping[str, Any]) -> list[str]:
+    if figures["first_reward"] is None:
+        return []
+    counts = ", ".join(
+        f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in sorted(figures["outcomes"].items())
+    )
+    rewards = f"{figures['first_reward']:.2f} in the first 50 to {figures['last_reward']:.2f} in the last"
+    return [f"Training episodes: {counts}. Mean reward went from {rewards}."]
 
 
 def course(report: Mapping[str, Any]) -> str:
@@ -61,7 +73,13 @@ def verdict(report: Mapping[str, Any]) -> str:
 
 def summary(report: Mapping[str, Any]) -> list[str]:
     rows = [f"{label:<18} {evaluation(report[phase])}" for phase, label in PHASES.items() if report.get(phase)]
-    return [*rows, course(report), verdict(report), *(f"Alert: {alert['message']}" for alert in report["alerts"])]
+    return [
+        *rows,
+        *training(report["training"]),
+        course(report),
+        verdict(report),
+        *(f"Alert: {alert['message']}" for alert in report["alerts"]),
+    ]
 
 
 def _change(gain: Mapping[str, Any]) -> str:

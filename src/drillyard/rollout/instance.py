@@ -34,6 +34,8 @@ class Rules:
     max_turns: int
     action_pattern: str | None
     malformed_reward: float
+    reminder: str
+    timeout_reward: float
     kind: str | None
     task_id: str | None
     levels: int
@@ -47,6 +49,7 @@ class Question:
 
     player: str
     messages: list[Message]
+    pattern: str | None
     answer: Future[str]
 
 
@@ -142,10 +145,15 @@ class Instance:
         for name in ("max_turns", "levels"):
             if not (isinstance(value := getattr(rules, name), int) and value >= 1):
                 raise InputError(f"{self._name(name)} must be a whole number, 1 or more, not {value!r}.")
-        if not (isinstance(rules.system, str) and isinstance(rules.action_pattern, str | None)):
-            raise InputError(f"{self._name('system')} and action_pattern must be strings.")
-        if not _is_number(rules.malformed_reward):
-            raise InputError(f"{self._name('malformed_reward')} must be a finite number.")
+        if not (
+            isinstance(rules.system, str)
+            and isinstance(rules.reminder, str)
+            and isinstance(rules.action_pattern, str | None)
+        ):
+            raise InputError(f"{self._name('system')}, reminder and action_pattern must be strings.")
+        for name in ("malformed_reward", "timeout_reward"):
+            if not _is_number(getattr(rules, name)):
+                raise InputError(f"{self._name(name)} must be a finite number.")
         try:
             re.compile(rules.action_pattern or "")
         except re.error as error:
@@ -153,8 +161,8 @@ class Instance:
         kind, task_id = (None if value is None else str(value) for value in (rules.kind, rules.task_id))
         return replace(rules, kind=kind, task_id=task_id)
 
-    async def _ask(self, player: str, messages: list[Message]) -> str:
-        question = Question(player, messages, Future())
+    async def _ask(self, player: str, messages: list[Message], pattern: str | None) -> str:
+        question = Question(player, messages, pattern, Future())
         with self._changed:
             self._asked.append(question)
             self._changed.notify_all()

@@ -16,6 +16,7 @@ from drillyard.records import Action, Episode, Outcome, Reply, Task, Turn
 from drillyard.rollout.instance import Instance, Question, Rules
 
 MALFORMED = "That reply is not in the required format."
+RECENT, SLOPPY = 50, 0.2  # episodes, and the share of their turns past which the reminder is there from the start
 TRIES = 8  # at making the first instance
 GRACE = 2.0  # seconds for environments to close when the loop ends in an error
 
@@ -54,11 +55,12 @@ class Arena:
 
         With no policy, the episodes only begin.
         """
-        episodes = []
+        episodes: list[Episode] = []
         for start in range(0, len(tasks), self.parallel):
             wave = enumerate(tasks[start : start + self.parallel], start)
             seats = [_Seat(Episode(task), random.Random(f"{seed}/{index}")) for index, task in wave]
-            _Wave(self, watch).play(seats, policy)
+            recent = [turn.malformed for episode in episodes[-RECENT:] for turn in episode.turns]
+            _Wave(self, watch).play(seats, policy, remind=sum(recent) > SLOPPY * len(recent))
             episodes += [seat.episode for seat in seats]
         return episodes
 
@@ -79,12 +81,13 @@ class _Table:
     rules: Rules = field(init=False)
     fault: Unavailable | None = None  # met by the expert, and raised when the turn is taken
 
-    def open(self) -> None:
+    def open(self, remind: bool) -> None:
         self.instance.build()
         opening = self.instance.reset(self.seats[0].episode.task)
         self.rules = rules = self.instance.rules()
+        system = "\n".join(filter(None, [rules.system, rules.reminder])) if remind else rules.system
         for seat in self.seats:
-            start = Episode(seat.episode.task, rules.system, opening, rules.kind, rules.task_id)
+            start = Episode(seat.episode.task, system, opening, rules.kind, rules.task_id)
             seat.episode, seat.opened = replace(start, asked=seat.episode.asked), True
 
     def replay(self) -> None:
@@ -110,8 +113,12 @@ class _Table:
             self.replay()
         turn, done, solved = self._take(replies[0])
         outcome: Outcome | None = None
-        if done or len(self.seats[0].episode.turns) + 1 >= self.rules.max_turns:
+        if done or self._used([*self.seats[0].episode.turns, turn]) >= self.rules.max_turns:
             outcome = "solved" if solved else "failed" if done else "out_of_turns"
+        if outcome == "out_of_turns" and self.rules.timeout_reward:
+            turn = replace(
+                turn, rewards={**turn.rewards, "timeout": turn.rewards.get("timeout", 0) + self.rules.timeout_reward}
+            )
         for seat, reply in zip(self.seats, replies, strict=True):
             turns = (*seat.episode.turns, replace(turn, reply=reply))
             seat.episode = replace(seat.episode, turns=turns, outcome=outcome)
@@ -123,13 +130,21 @@ class _Table:
             self.fault = fault
             return ""
 
+    def _used(self, turns: Sequence[Turn]) -> int:
+        """With a reminder, a malformed action is free unless it follows a free one."""
+        used, free = 0, False
+        for turn in turns:
+            free = bool(self.rules.reminder) and turn.malformed and not free
+            used += not free
+        return used
+
     def _take(self, reply: Reply) -> tuple[Turn, bool, bool]:
         """The turn, whether it ends the episode, and whether it solves the task."""
         pattern, texts = self.rules.action_pattern, (reply.text, reply.text.strip())
         text = next((text for text in texts if not pattern or re.fullmatch(pattern, text)), None)
         if text is None:
             rewards = {"malformed": self.rules.malformed_reward} if self.rules.malformed_reward else {}
-            return Turn(reply, MALFORMED, rewards, pattern, malformed=True), False, False
+            return Turn(reply, self.rules.reminder or MALFORMED, rewards, pattern, malformed=True), False, False
         step, rewards = self.instance.step(Action(text, reply.truncated))
         self.rules = self.instance.rules()
         return Turn(reply, step.observation, rewards, pattern, info=step.info), bool(step.done), bool(step.solved)
@@ -144,13 +159,13 @@ class _Wave:
         self._players = {name: make() for name, make in arena.players.items()}
         self._closing: dict[Instance, Future[None] | None] = {}
 
-    def play(self, seats: Sequence[_Seat], policy: Policy | None) -> None:
+    def play(self, seats: Sequence[_Seat], policy: Policy | None, remind: bool) -> None:
         try:
             alike: dict[object, list[_Seat]] = {}
             for index, seat in enumerate(seats):
                 alike.setdefault(seat.episode.task.key if self._share else index, []).append(seat)
             tables = [_Table(self._instance(), members) for members in alike.values()]
-            tables = self._run([(table, table.open) for table in tables])
+            tables = self._run([(table, partial(table.open, remind)) for table in tables])
             while tables and policy:
                 tables = self._turn(tables, policy)
             for instance, closed in self._closing.items():
@@ -206,7 +221,7 @@ class _Wave:
         try:
             for name, policy in self._players.items():
                 own = [(seat, question) for seat, question in asked if question.player == name]
-                views = [View(Episode.of(question.messages), None, seat.rng, str) for seat, question in own]
+                views = [View(Episode.of(question.messages), question.pattern, seat.rng, str) for seat, question in own]
                 answers += zip(own, policy(views) if views else (), strict=True)
         except BaseException:
             for _, question in asked:

@@ -54,6 +54,21 @@ class Store:
         with self._transaction() as connection:
             return [_episode(row) for row in connection.execute(query)]
 
+    def results(self) -> list[tuple[str, float | None]]:
+        """The outcome and the reward of each episode of the reward steps."""
+        with self._transaction() as connection:
+            return [(row.outcome, row.reward) for row in connection.execute(self._trained("outcome", "reward"))]
+
+    def numbered(self, number: int) -> Episode | None:
+        """That episode of the reward steps, counted from 1."""
+        with self._transaction() as connection:
+            row = connection.execute(self._trained(*EPISODES.c.keys()).offset(number - 1).limit(1)).first()
+        return _episode(row) if row else None
+
+    def _trained(self, *columns: str) -> sql.Select[Any]:
+        chosen = sql.select(*(EPISODES.c[name] for name in columns))
+        return chosen.filter_by(run=self._run, phase="reward").order_by(EPISODES.c.step, EPISODES.c.number)
+
     def drop_after(self, step: int) -> None:
         with self._transaction() as connection:
             connection.execute(EPISODES.delete().filter_by(run=self._run).where(EPISODES.c.step > step))

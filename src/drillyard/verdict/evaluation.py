@@ -12,6 +12,7 @@ from drillyard.verdict.intervals import paired_mean, paired_success, wilson
 K = TypeVar("K")
 Figures = dict[str, Any]
 MOSTLY = 0.75
+ENDS = 50  # episodes at either end of training
 
 
 def summarize(episodes: Sequence[Episode], knows_success: bool) -> Figures:
@@ -41,6 +42,7 @@ def summarize(episodes: Sequence[Episode], knows_success: bool) -> Figures:
         "outcomes": dict(Counter(episode.outcome for episode in episodes)),
         "turns": len(turns) / len(episodes),
         "malformed_turns": sum(turn.malformed for turn in turns),
+        "malformed_rate": fmean(turn.malformed for turn in turns) if turns else 0.0,
         "truncated_turns": sum(turn.reply.truncated for turn in turns),
         "dropped_turns": sum(episode.dropped for episode in episodes),
     }
@@ -59,6 +61,17 @@ def gain(before: Sequence[Episode], after: Sequence[Episode], knows_success: boo
         "interval": paired_success(successes) if knows_success else None,
         "reward": fmean(rewards) if rewards else None,
         "reward_interval": paired_mean(rewards),
+    }
+
+
+def progress(results: Sequence[tuple[str, float | None]]) -> Figures:
+    """From the outcome and the reward of each training episode, in order."""
+    rewards = [reward for _, reward in results if reward is not None]
+    return {
+        "episodes": len(results),
+        "outcomes": dict(Counter(outcome for outcome, _ in results)),
+        "first_reward": fmean(rewards[:ENDS]) if rewards else None,
+        "last_reward": fmean(rewards[-ENDS:]) if rewards else None,
     }
 
 

@@ -113,6 +113,10 @@ def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
     check_step(options, validates=options.eval_every > 0)
     if options.eval_every and not options.eval_episodes:
         raise InputError("--eval-every plays --eval-episodes validation tasks, which is 0. Raise it.")
+    if max(options.transcripts, default=0) > (
+        total := steps * options.tasks_per_step * options.group_size * options.accumulation
+    ):
+        raise InputError(f"--transcripts asks for episode {max(options.transcripts)}, and the run has {total}.")
     if options.split == "train":
         raise InputError("The verdict needs tasks that training never sees. Pass --split test or validation.")
     if options.min_new_tokens > options.max_new_tokens:

@@ -25,14 +25,14 @@ from drillyard.options import TrainOptions
 from drillyard.policies import scripted
 from drillyard.policies.local import LocalPolicy
 from drillyard.records import Episode, Split
-from drillyard.report.page import write_views
+from drillyard.report.page import write_transcripts, write_views
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.loop import Watcher
 from drillyard.rollout.tasks import Curriculum, draw_tasks
 from drillyard.runs.files import replacing
 from drillyard.runs.folder import Run
 from drillyard.verdict.alerts import alerts
-from drillyard.verdict.evaluation import Figures, gain, outage, played, summarize
+from drillyard.verdict.evaluation import Figures, gain, outage, played, progress, summarize
 from drillyard.workflows.interrupts import stopped, uninterrupted
 from drillyard.workflows.ledger import Ledger
 from drillyard.workflows.setup import Setting
@@ -90,8 +90,12 @@ class Trainer:
             plays["after"] = self._evaluate("after")
             if any(turn.pattern for episode in plays["after"] for turn in episode.turns):
                 plays["without_pattern"] = self._evaluate("without_pattern", pattern=False)
-            report = self._report(plays)
-            write_views(self.run.path, report, self.ledger.lines)
+            results = self.store.results()
+            report = self._report(plays) | {"training": progress(results)}
+            write_views(self.run.path, report, self.ledger.lines, [reward for _, reward in results])
+            write_transcripts(
+                self.run.path, {number: self.store.numbered(number) for number in self.options.transcripts}
+            )
             self.run.save_report(report)
         return report
 

@@ -1,0 +1,1 @@
+"""A deduction game: question the suspects, read the evidence, and name the culprit."""
