@@ -47,7 +47,7 @@ def run_trl(data, seed, steps, folder, precision, batch, packed=None):
 
 
 if __name__ == "__main__":
-    parser = parser_for(__doc__, 8, ["bfloat16:2", "float32:1", "float32:2", "float32:4:packed"])
+    parser = parser_for(__doc__, 8, ["float32:2", "float32:4:packed", "bfloat16:4:packed"])
     parser.add_argument("data")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
