@@ -51,7 +51,7 @@ def write_transcripts(folder: Path, episodes: Mapping[int, Episode | None]) -> N
 def _write(folder: Path, page: str, figure: Figure, **values: Any) -> None:
     for axes in figure.axes:
         axes.set(xlabel=axes.get_xlabel() or "step")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, fontsize="small")
     with replacing(folder / "curve.png") as draft:
