@@ -81,8 +81,8 @@ def learn(
                     score(network, batch.samples, options.temperature) - batch.old.logprob, batch.episode
                 )
             objective = _objective(batch, torch.tensor(advantages), torch.tensor(returns), moved, options)
-            logprob = score(network, batch.samples, options.temperature, objective, entropy=options.entropy > 0)
-            latest.append((logprob, moved))
+            scores = measure(network, batch.samples, options.temperature, objective, entropy=options.entropy > 0)
+            latest.append((scores.logprob, moved))
             metrics |= update()
     return metrics | _diagnosis(batches, latest, options)
 

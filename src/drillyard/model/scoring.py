@@ -42,15 +42,9 @@ _Targets = list[tuple[int, int]]  # each one's number in the batch, and its toke
 _Places = Sequence[tuple[_Place, _Targets]]
 
 
-def score(
-    network: Network,
-    samples: Sequence[Sample],
-    temperature: float,
-    loss: Objective | None = None,
-    entropy: bool = False,
-) -> Tensor:
+def score(network: Network, samples: Sequence[Sample], temperature: float, loss: Objective | None = None) -> Tensor:
     """The log-probability of every target. With `loss`, the gradient of its sum is added to the trainable weights."""
-    return measure(network, samples, temperature, loss, entropy).logprob
+    return measure(network, samples, temperature, loss).logprob
 
 
 def measure(

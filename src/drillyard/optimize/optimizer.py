@@ -54,7 +54,7 @@ class Optimizer:
                 "The optimiser holds none of the module's trainable parameters. Build it from this module."
             )
         self._parameters = {names.get(parameter, f"other.{n}.weight"): parameter for n, parameter in enumerate(own)}
-        self._max_norm, self._scaler, self.monitor = options.max_grad_norm, scaler, monitor
+        self._max_norm, self._scaler, self._monitor = options.max_grad_norm, scaler, monitor
         self.schedule = Schedule(self._inner, options, updates, schedule)
         self._inner.zero_grad()
 
@@ -68,7 +68,7 @@ class Optimizer:
         total = torch.linalg.vector_norm(norms)
         norm, rate = total.item(), float(self._inner.param_groups[0]["lr"])
         scaled = finite_loss and self._scaler is not None and self._scaler.get_scale() > 1
-        if applied := self.monitor.admits(list(grads), norms.tolist(), norm, scaled):
+        if applied := self._monitor.admits(list(grads), norms.tolist(), norm, scaled):
             if self._max_norm:
                 nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_norm, total)
             self._inner.step()

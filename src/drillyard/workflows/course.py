@@ -12,8 +12,9 @@ from drillyard.optimize.optimizer import Optimizer
 from drillyard.options import StepOptions
 from drillyard.report.terminal import Terminal
 from drillyard.runs.folder import Run
+from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.interrupts import stopped, uninterrupted
-from drillyard.workflows.ledger import Figures, Ledger
+from drillyard.workflows.ledger import Ledger
 
 SPOILED = {
     "kind": "non_finite_validation",

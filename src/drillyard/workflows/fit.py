@@ -28,8 +28,9 @@ from drillyard.report.terminal import Terminal
 from drillyard.runs import config
 from drillyard.runs.files import replacing
 from drillyard.runs.folder import Run
+from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.course import Course
-from drillyard.workflows.ledger import Figures, Ledger
+from drillyard.workflows.ledger import Ledger
 from drillyard.workflows.settings import check_step, settle
 
 UNSIZED_EPOCH = 100  # steps between logs, validations and checkpoints where the data has no length

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 from torch import Tensor
 
@@ -16,8 +15,8 @@ from drillyard.runs import checkpoints
 from drillyard.runs.checkpoints import Checkpoint
 from drillyard.runs.folder import Run
 from drillyard.runs.trackers import tracking
+from drillyard.verdict.evaluation import Figures
 
-Figures = dict[str, Any]
 Weights = Mapping[str, Tensor]
 
 

@@ -11,9 +11,8 @@ from drillyard.data.sources import find_sources, lasting_name
 from drillyard.errors import InputError
 from drillyard.options import SftOptions
 from drillyard.runs.folder import Run, fresh_path, model_source, require_free
+from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.settings import build, check_step, layers_of
-
-Figures = dict[str, Any]
 
 
 def sft(data: str | os.PathLike[str] | None = None, **given: Any) -> Figures:

@@ -15,10 +15,11 @@ from drillyard.report.page import write_tuning_views
 from drillyard.report.terminal import Terminal
 from drillyard.runs.files import replacing, write_text
 from drillyard.runs.folder import Run
+from drillyard.verdict.evaluation import Figures
 from drillyard.verdict.likelihood import Mark, change, summarize
 from drillyard.workflows.course import Course
 from drillyard.workflows.interrupts import stopped
-from drillyard.workflows.ledger import Figures, Ledger
+from drillyard.workflows.ledger import Ledger
 from drillyard.workflows.sft_lesson import SftLesson, steps_of
 
 
