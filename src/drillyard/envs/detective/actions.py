@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from drillyard.envs.detective.case import ITEMS, WITNESS
 
 FORMATS = (
-    "ACTION: ask_question | TARGET: Suspect_A | CONTENT: <question>\n"
+    "ACTION: accuse | TARGET: Suspect_A\n"
     "ACTION: request_evidence | ITEM: keycard_log\n"
-    "ACTION: accuse | TARGET: Suspect_A"
+    "ACTION: ask_question | TARGET: Suspect_A | CONTENT: <question>"
 )
 
 

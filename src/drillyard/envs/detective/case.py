@@ -48,7 +48,8 @@ def make_case(task: Task) -> Case:
         return rng.choice(alternatives.split("|")).format(**fields)
 
     suspects = tuple(f"Suspect_{letter}" for letter in "ABCD"[: level + 1])
-    culprit, *innocents = rng.sample(suspects, len(suspects))
+    culprit = suspects[task.seed % len(suspects)]  # so every batch is even, and gives no name a lead
+    innocents = [suspect for suspect in rng.sample(suspects, len(suspects)) if suspect != culprit]
     scene, *rooms = rng.sample(wording.rooms.split(), len(suspects) + 3)
     hour, other_hour = rng.sample(HOURS, 2)
     first = {suspect: rooms.pop() for suspect in suspects}

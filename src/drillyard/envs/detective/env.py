@@ -29,10 +29,13 @@ class Detective(Env):
     defaults: ClassVar[Mapping[str, Any]] = {
         "algorithm": "ppo",
         "level": 1,
-        "warm_start": 30,
-        "steps": 20,
-        "tasks_per_step": 16,
-        "group_size": 2,
+        "warm_start": 40,
+        "warm_episodes": 6,
+        "steps": 10,
+        "tasks_per_step": 8,
+        "group_size": 4,
+        "epochs": 1,
+        "parallel": 40,
         "max_new_tokens": 128,
     }
 
@@ -139,7 +142,7 @@ class Detective(Env):
 
     async def _detective_acts(self) -> str:
         if "detective" not in self.players:
-            return deduce(self._case.briefing, self._replies)
+            return deduce(self._case.briefing, self._replies, thorough=True)
         return (await self.ask("detective", self._inquiry, actions.pattern(self._case.suspects))).strip()
 
     def _info(self, accused: str | None = None) -> dict[str, Any]:

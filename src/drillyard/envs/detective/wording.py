@@ -27,7 +27,8 @@ class Wording:
 WORDINGS: dict[Split, Wording] = {
     "train": Wording(
         rooms="library garden kitchen cellar attic garage office lobby gym chapel studio stable pantry lounge "
-        "workshop bedroom hallway museum cafe barn tower clinic theater nursery basement porch shed sauna",
+        "workshop bedroom hallway museum cafe barn tower clinic theater nursery basement porch shed sauna "
+        "boathouse cloakroom conservatory dormitory scullery solarium stairwell storeroom vestibule infirmary",
         crimes="A painting was stolen|A safe was emptied|A necklace vanished|A letter was burned|A vase was smashed",
         alibi="I was in the {room}.|At the time I was in the {room}.|I spent that hour in the {room}."
         "|The {room}, that is where I was.|I never left the {room}.|You would have found me in the {room}.",
@@ -35,7 +36,10 @@ WORDINGS: dict[Split, Wording] = {
         admission="All right, I was in the {room}, taking a nap.|Fine. I was hiding a gift in the {room}."
         "|I admit it, I was eating cake in the {room}.",
         entry="The {room} was {state} at {hour}.|At {hour} the {room} was {state}.|{hour}, {room}: {state}."
-        "|The {room} shows as {state} for {hour}.|Checked at {hour}: {room} {state}.",
+        "|The {room} shows as {state} for {hour}.|Checked at {hour}: {room} {state}."
+        "|Sensors in the {room} read {state} at {hour}.|{room} ({hour}) - {state}"
+        "|Around {hour}, a guard found the {room} to be {state}.|As of {hour}, the {room} is listed as {state}."
+        "|The {room} door shows that at {hour} it was {state}.|Room: {room}. Time: {hour}. Result: {state}.",
         alarm="The alarm rang at {hour}.|It went off at {hour}.",
         sighting="I think I saw {suspect} in the {room}.|Someone like {suspect} was in the {room}, I believe.",
         denial="I owe nobody a penny.|My money is in good order.",
