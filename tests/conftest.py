@@ -14,6 +14,11 @@ def model(tmp_path_factory):
     return str(save_tiny(tmp_path_factory.mktemp("model")))
 
 
+@pytest.fixture(autouse=True)
+def own_reply_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
 @pytest.fixture
 def network(model):
     return stir(load(model, lora_rank=4))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from drillyard.workflows.evaluate import evaluate
     from drillyard.workflows.fit import fit
     from drillyard.workflows.play import play
+    from drillyard.workflows.serve import serve
     from drillyard.workflows.sft import sft
     from drillyard.workflows.speaker import load
     from drillyard.workflows.train import resume, train
@@ -31,6 +32,7 @@ __all__ = [
     "make",
     "play",
     "resume",
+    "serve",
     "sft",
     "train",
 ]
@@ -44,6 +46,7 @@ _VERBS = {
     "sft": "workflows.sft",
     "play": "workflows.play",
     "resume": "workflows.train",
+    "serve": "workflows.serve",
     "train": "workflows.train",
 }
 

@@ -15,9 +15,15 @@ def _items(value: Any) -> Any:
     return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
 
 
+def _numbers(value: Any) -> Any:
+    return [value] if isinstance(value, int | float) else _items(value)
+
+
 def _pairs(value: Any) -> Any:
     return dict(item.partition("=")[::2] for item in _items(value)) if isinstance(value, str) else value
 
+
+MODELS = "a run folder, a Hugging Face model name or folder, ollama:NAME or openai:NAME[@URL]"
 
 # Options whose default differs from verb to verb.
 Rate = Annotated[float, Field(gt=0, description="the peak learning rate")]
@@ -43,7 +49,7 @@ class ModelOptions(Strict):
     precision: Literal["auto", "float32", "bfloat16"] = _option("auto", "auto is bfloat16 where the processor has it")
     device: str = _option("cpu", "a PyTorch device, or auto")
     memory: float | None = _option(None, "gigabytes of activations or cache; 1, or 0.7 in float32", gt=0, le=1024)
-    cache_dir: str | None = _option(None, "the folder for downloads, in place of Hugging Face's own")
+    cache_dir: str | None = _option(None, "the folder for downloads and cached replies, in place of the usual")
     trust_remote_code: bool = _option(False, "run code that comes with the model")
 
 
@@ -53,6 +59,10 @@ class ReplyOptions(ModelOptions):
     max_new_tokens: int = _option(64, "the longest reply, in tokens", ge=1)
     top_p: float = _option(1.0, "sample among the likeliest tokens that make up this share", gt=0, le=1)
     context: int = _option(4096, "tokens of prompt and reply together; old turns are left out to fit", ge=2)
+    concurrency: int = _option(4, "requests to a served model at once", ge=1, le=100)
+    request_timeout: float = _option(120.0, "seconds that one of them may take", gt=0, le=86_400)
+    retries: int = _option(4, "of one that fails, each after twice the pause", ge=0, le=100)
+    reply_cache: bool = _option(True, "keep a served model's replies on disk, and use them again")
 
 
 class TuningOptions(ModelOptions):
@@ -111,7 +121,7 @@ class Options(ReplyOptions):
 
 
 class PlayOptions(Options):
-    policy: str | None = _option(None, "expert, random, a run folder, or a Hugging Face model name or folder")
+    policy: str | None = _option(None, f"expert, random, {MODELS}")
     task: str | None = _option(None, "the id of a named task")
     temperature: float = _option(0.0, "sampling temperature; 0 is greedy", ge=0)
     pattern: bool = _option(True, "keep sampling to the action pattern")
@@ -123,7 +133,10 @@ class EvalOptions(PlayOptions):
 
 
 class TrainOptions(TuningOptions, Options, StepOptions):
-    algorithm: str = _option("grpo", "grpo, ppo, rloo, dr_grpo, dapo, gspo, gigpo, rejection, or file.py:function")
+    model: str = _option(TuningOptions.model_fields["model"].default, MODELS)
+    algorithm: str = _option(
+        "grpo", "grpo, ppo, memory, rloo, dr_grpo, dapo, gspo, gigpo, rejection, or file.py:function"
+    )
     steps: int = _option(60, "reward steps", ge=0)
     episodes: int | None = _option(None, "training episodes, in place of --steps", ge=1)
     warm_start: int | None = _option(None, "imitation steps first; 10 where the environment has an expert", ge=0)
@@ -150,12 +163,32 @@ class TrainOptions(TuningOptions, Options, StepOptions):
     average: int = _option(8, "the result is a running mean of the weights over about this many last steps", ge=1)
     pattern_weight: float = _option(0.1, "weight of the loss that teaches the action pattern itself", ge=0)
 
-    promote_at: float = _option(0.8, "the share solved that opens the next level", ge=0, le=1)
+    capacity: int = _option(200, "the most episodes that memory keeps", ge=1, le=10_000)
+    recall: int = _option(3, "how many of them are shown at each turn", ge=1, le=100)
+    temperature_decay: float = _option(0.995, "what memory multiplies the temperature by for each episode", gt=0, le=1)
+    min_temperature: float = _option(0.1, "where that stops", ge=0)
+
+    promote_on: Literal["success", "reward"] = _option("success", "what opens the next level")
+    promote_at: Annotated[list[float], BeforeValidator(_numbers)] = _option(
+        [0.8], "the share solved or mean reward that does; or one for each level, as in 0.9,0.7", min_length=1
+    )
     promote_window: int = _option(50, "over this many episodes of the newest level", ge=1)
     transcripts: Annotated[list[PositiveInt], BeforeValidator(_items)] = _option(
         [], "write out these episodes of the reward steps, counted from 1, as in 1,50"
     )
     store: str | None = _option(None, "a SQLAlchemy URL for the episodes, in place of the run's episodes.db")
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self.tasks_per_step * self.group_size * self.accumulation
+
+
+class ServeOptions(Options):
+    host: str = _option("127.0.0.1", "the address to listen on; any but loopback needs DRILLYARD_TOKEN")
+    port: int = _option(7860, "0 takes a free one", ge=0, le=65_535)
+    max_episodes: int = _option(128, "episodes under way at once", ge=1, le=4096)
+    idle_timeout: float = _option(600.0, "seconds after which a silent client loses its episode", gt=0, le=86_400)
+    max_request_bytes: int = _option(2**20, "the largest request", ge=1, le=2**30)
 
 
 class SftOptions(TuningOptions, StepOptions):

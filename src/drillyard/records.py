@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import pairwise
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from drillyard.errors import InputError
 
@@ -14,6 +14,13 @@ Split = Literal["train", "validation", "test"]
 Outcome = Literal["solved", "failed", "out_of_turns", "unavailable"]
 Message = dict[str, Any]
 Observation = str | list[Message]
+TURN_RULES = (
+    "action_pattern",
+    "max_turns",
+    "reminder",
+    "malformed_reward",
+    "timeout_reward",
+)  # that a server passes on
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,23 @@ class Step:
     info: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Rules:
+    """The attributes of an environment, as they stood after its latest call."""
+
+    system: str
+    max_turns: int
+    action_pattern: str | None
+    malformed_reward: float
+    reminder: str
+    timeout_reward: float
+    kind: str | None
+    task_id: str | None
+    levels: int
+    deterministic: bool
+    knows_success: bool
+
+
 class Action(str):
     """What the agent said. `truncated` is true where the length limit cut it."""
 
@@ -57,6 +81,16 @@ class Action(str):
         action = super().__new__(cls, text)
         action.truncated = truncated
         return action
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature 0 is greedy. `min_new_tokens` holds back the end of a reply that has no pattern."""
+
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_new_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -131,6 +165,11 @@ class Episode:
         return self.outcome == "solved"
 
     @property
+    def identity(self) -> str:
+        """Equal for episodes that count as one task."""
+        return self.task_id or self.task.key
+
+    @property
     def dropped(self) -> int:
         """How many old turns the last prompt left out."""
         prompt = self.turns[-1].reply.prompt if self.turns else None
@@ -156,6 +195,18 @@ class Episode:
 
 
 Group = Sequence[Episode]  # the episodes of one task
+
+
+class Result(NamedTuple):
+    """How an episode ended."""
+
+    outcome: str
+    reward: float | None
+    level: int
+
+
+def is_served(model: str) -> bool:
+    return model.startswith(("ollama:", "openai:"))
 
 
 def as_messages(observation: Observation) -> list[Message]:

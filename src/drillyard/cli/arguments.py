@@ -5,10 +5,19 @@ import tomllib
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from drillyard.errors import InputError, unknown
-from drillyard.options import ChatOptions, EvalOptions, Options, PlayOptions, SftOptions, Strict, TrainOptions
+from drillyard.options import (
+    ChatOptions,
+    EvalOptions,
+    Options,
+    PlayOptions,
+    ServeOptions,
+    SftOptions,
+    Strict,
+    TrainOptions,
+)
 
 SUBJECTS = {
-    "ENV": "devops, detective, file.py:Class or package.module:Class",
+    "ENV": "devops, detective, code, file.py:Class, package.module:Class or a server's URL",
     "DATA": "a JSON Lines, JSON, CSV, TSV or Parquet file, a folder of them, or a Hub data set",
     "RUN": "a run folder",
 }
@@ -51,11 +60,12 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
 
     command("train", "train a model on an environment, and test it before and after", "ENV", TrainOptions)
     command("sft", "fine-tune a model on conversations, with a token for each agent", "DATA", SftOptions)
-    resume = command("resume", "continue a run from its last checkpoint", "RUN", None)
+    resume = command("resume", "continue a run from its last checkpoint, or an evaluation", "RUN", None)
     resume.add_argument("--steps", metavar="N", help="steps in all, counting those already taken but no warm start")
     resume.add_argument("--store", metavar="URL", help="the episode store again, where its URL holds a password")
     command("eval", "measure a policy on held-out tasks", "ENV", EvalOptions)
     command("play", "show one episode; with no policy, you play", "ENV", PlayOptions)
+    command("serve", "let other programs play an environment over the network", "ENV", ServeOptions)
     command("chat", "talk to a trained model", "RUN", ChatOptions)
 
     arguments, extra = parser.parse_known_args(argv)
@@ -79,7 +89,7 @@ def _add_options(parser: argparse.ArgumentParser, kind: type[Strict]) -> None:
         members = get_args(field.annotation) or (field.annotation,)
         literal = get_origin(field.annotation) is Literal
         shape = "|".join(members) if literal else {int: "N", float: "X"}.get(members[0], name.upper())
-        default = "" if field.default in (None, {}, []) else f" (default: {field.default})"
+        default = "" if field.default in (None, {}, []) else f" (default: {str(field.default).strip('[]')})"
         action = _Joined if name in ("columns", "lora_targets", "player", "transcripts") else "store"
         parser.add_argument(flag, action=action, metavar=shape, help=f"{field.description}{default}")
 

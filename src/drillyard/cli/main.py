@@ -52,11 +52,13 @@ def _run(command: str, arguments: dict[str, Any], output: TextIO) -> tuple[dict[
         episode = drillyard.play(**arguments)
         ending = {"outcome": episode.outcome, "solved": episode.solved, "reward": episode.reward}
         return ending | {"rewards": episode.rewards, "messages": episode.messages()}, []
-    if command == "eval":
-        figures = drillyard.evaluate(**arguments)
-        kinds = [f"  {kind:<22} {words.evaluation(part)}" for kind, part in figures["kinds"].items()]
-        return figures, [words.evaluation(figures).lstrip(), *kinds]
-    report = getattr(drillyard, command)(**arguments)
+    if command == "serve":
+        drillyard.serve(**arguments)
+        return {}, []
+    report = getattr(drillyard, "evaluate" if command == "eval" else command)(**arguments)
+    if "kinds" in report:  # an evaluation
+        kinds = [f"  {kind:<22} {words.evaluation(part)}" for kind, part in report["kinds"].items()]
+        return report, [words.evaluation(report).lstrip(), *kinds]
     lines = (tuning if "data" in report else words).summary(report)
     return report, lines + ([f"The run is in {report['run']}."] if "run" in report else [])
 

@@ -15,7 +15,7 @@ from typing import Any
 from drillyard.envs.base import Env
 from drillyard.errors import InputError, blame, unknown
 
-BUILT_IN = {"devops": "drillyard.envs.devops.env:Devops", "detective": "drillyard.envs.detective.env:Detective"}
+BUILT_IN = {name: f"drillyard.envs.{name}.env:{name.title()}" for name in ("devops", "detective", "code")}
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,14 @@ def make(name: str | type[Env], /, **options: Any) -> Env:
 
 
 def find(env: str | type[Env]) -> tuple[str, type[Env]]:
-    """The full name and the class of `devops`, `file.py:Class`, `package.module:Class` or a class."""
+    """The full name and the class of `devops`, `file.py:Class`, `package.module:Class`, a URL or a class."""
     if not isinstance(env, str):
         cls = _checked(env, repr(env))
         return f"{cls.__module__}:{cls.__qualname__}", cls
+    if env.startswith(("http://", "https://", "ws://", "wss://")):
+        from drillyard.envs.remote.discovery import discover  # its libraries are slow to import
+
+        return env, discover(env)
     if env.endswith(".py"):
         raise InputError(f"Name the class too, as in {env}:MyEnv.")
     if not BUILT_IN.get(env, env).rpartition(":")[0]:

@@ -24,6 +24,7 @@ class Algorithm:
     episode_ratio: bool = False  # clip one ratio for the whole episode
     refills: bool = False  # play other tasks in place of groups whose rewards are equal
     imitates: bool = False  # train only on episodes that have credit
+    remembers: bool = False  # keep solved episodes to show, and change no weight
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def credits(self, groups: Sequence[Group]) -> Credits:
@@ -42,6 +43,7 @@ ALGORITHMS = {
     "gspo": Algorithm(credit.standardised, divisor="length", episode_ratio=True, defaults={"minibatches": 2}),
     "gigpo": Algorithm(credit.by_state, scaled=True, defaults={"discount": 0.95}),
     "rejection": Algorithm(credit.solved, imitates=True),
+    "memory": Algorithm(None, remembers=True, defaults={"algorithm": "memory", "group_size": 1, "steps": 25}),
 }
 
 

@@ -4,11 +4,16 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from drillyard.learners.credit import centred, discounted, gae, turn_rewards
 from drillyard.model.network import Network
 from drillyard.model.scoring import Sample
 from drillyard.options import TrainOptions
 from drillyard.records import Episode, plain_draw
+
+DAMPING = 1.0  # of `refit`, against features of variance 1
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,17 @@ def endings(network: Network, episodes: Sequence[Episode]) -> list[Sample]:
     chat = network.chat
     prompts = (chat.prompt(episode, 1).ids for episode in episodes if episode.outcome == "out_of_turns")
     return [Sample((*ids, chat.terminator), (len(ids),), (plain_draw(chat.terminator),)) for ids in prompts]
+
+
+def refit(features: Tensor, errors: Tensor) -> Tensor:
+    """A damped least-squares change to the head's weights, from the features [turns, width] and the errors [turns].
+
+    Replies begin in states that are much alike, so gradient steps alone take hundreds of updates to tell them apart.
+    """
+    features = features.double()
+    curvature = features.T @ features / len(features) + DAMPING * torch.eye(features.shape[1])
+    change: Tensor = torch.linalg.solve(curvature, features.T @ errors.double() / len(features))
+    return change.float()
 
 
 def estimate(

@@ -64,11 +64,7 @@ def learn(
             for batch in batches:
                 batch.anchor = score(network, batch.samples, options.temperature)
     if not algorithm.rule:
-        values = [value for batch in batches if batch.old for value in batch.old.value[batch.opens].tolist()]
-        endings = critic.endings(network, episodes)
-        estimate = critic.estimate(
-            episodes, values, measure(network, endings, 1.0).value.tolist() if endings else [], options
-        )
+        estimate = _criticise(network, episodes, batches, options)
         advantages, returns = estimate.advantages, estimate.returns
         metrics |= {"explained_variance": estimate.explained_variance, "equal_groups": float(not any(advantages))}
 
@@ -87,6 +83,21 @@ def learn(
     return metrics | _diagnosis(batches, latest, options)
 
 
+def _criticise(
+    network: Network, episodes: Sequence[Episode], batches: Sequence[_Minibatch], options: TrainOptions
+) -> critic.Estimate:
+    """Advantages from the values as they stand. The head then moves toward the returns, and the clip with it."""
+    olds = [(batch.old, batch.opens) for batch in batches if batch.old]
+    values, endings = torch.cat([old.value[opens] for old, opens in olds]), critic.endings(network, episodes)
+    last = measure(network, endings, 1.0).value.tolist() if endings else []
+    estimate = critic.estimate(episodes, values.tolist(), last, options)
+    features = torch.cat([old.features[opens] for old, opens in olds])
+    network.shift_values(critic.refit(features, torch.tensor(estimate.returns) - values))
+    for old, _ in olds:
+        old.value.copy_(network.values(old.features).detach())
+    return estimate
+
+
 def _objective(
     batch: _Minibatch, advantages: Tensor, returns: Tensor, moved: Tensor | None, options: TrainOptions
 ) -> Callable[[Scores], Tensor]:
@@ -102,13 +113,12 @@ def _objective(
         )
         if batch.anchor is not None:
             loss = loss + options.kl * divergence(logprob, batch.anchor[index])
-        loss = (loss - options.entropy * scores.entropy - options.pattern_weight * scores.allowed) / batch.divisor[
-            index
-        ]
         if batch.old and len(returns):
             error = value_loss(scores.value, batch.old.value[index], returns[batch.turn[index]], options.value_clip)
-            loss = loss + options.value_weight * error * batch.opens[index] / batch.opens.sum()
-        return loss
+            loss = loss + options.value_weight * error * batch.opens[index]
+        return (loss - options.entropy * scores.entropy - options.pattern_weight * scores.allowed) / batch.divisor[
+            index
+        ]
 
     return objective
 

@@ -84,12 +84,21 @@ class Network:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
-    def values(self, hidden: Tensor) -> Tensor:
+    def features(self, hidden: Tensor) -> Tensor:
+        """What the value head reads [nodes, width]. The width is 0 where there is none."""
+        return nn.functional.layer_norm(hidden.float(), hidden.shape[1:]) if self._value_head else hidden[:, :0]
+
+    def values(self, features: Tensor) -> Tensor:
         """What the value head expects to be earned from each node on, or zeros where there is none."""
         if not self._value_head:
-            return torch.zeros(len(hidden))
-        values: Tensor = self._value_head(nn.functional.layer_norm(hidden.float(), hidden.shape[1:]))
+            return torch.zeros(len(features))
+        values: Tensor = self._value_head(features.to(self._device))
         return values.squeeze(1).cpu()
+
+    def shift_values(self, change: Tensor) -> None:
+        """Add to the value head's weights [width]."""
+        assert self._value_head
+        self._value_head.weight.data += change.to(self._value_head.weight)
 
     def add_value_head(self, folder: Path) -> None:
         """That of the model in `folder` if it has one, or else one that starts at 0."""

@@ -12,20 +12,10 @@ from drillyard.model.attention import Cache
 from drillyard.model.forest import ROOT, Branch, Forest, Nodes, split
 from drillyard.model.network import Network
 from drillyard.model.pattern import Patterns, pack, restrict
-from drillyard.records import Draw
+from drillyard.records import Draw, Sampling
 
 PREFILL = 1024  # nodes in one forward pass
 ROWS = 64  # rows of logits at a time
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """Temperature 0 is greedy. `min_new_tokens` holds back the end of a reply that has no pattern."""
-
-    max_new_tokens: int
-    temperature: float = 0.0
-    top_p: float = 1.0
-    min_new_tokens: int = 0
 
 
 @dataclass(frozen=True)

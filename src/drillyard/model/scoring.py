@@ -34,6 +34,7 @@ class Scores(NamedTuple):
     likeliest: Tensor  # 1 where greedy sampling would choose it; only where there is no gradient
     entropy: Tensor  # within that support; only on request
     value: Tensor  # the value head's, before the token; only where the network has one
+    features: Tensor  # [targets, width]: what that head read
 
 
 Objective = Callable[[Scores], Tensor]  # a loss for each target
@@ -83,9 +84,7 @@ def _through_head(
     size, chunks, gradients = max(CELLS // network.vocabulary, 1), [], []
     for start in range(0, len(places), size):
         states = hidden[start : start + size].detach().requires_grad_(loss is not None)
-        scores = _scores(
-            network.logits(states), network.values(states), places[start : start + size], temperature, entropy
-        )
+        scores = _scores(network, states, places[start : start + size], temperature, entropy)
         network.watch.lap("forward")
         if loss:
             loss(scores).sum().backward()
@@ -115,7 +114,8 @@ class _Picked(torch.autograd.Function):
         return chances.mul_(-totals[:, None]).index_put_(ctx.places, gradients[0], accumulate=True), None, None
 
 
-def _scores(logits: Tensor, values: Tensor, places: _Places, temperature: float, entropy: bool) -> Scores:
+def _scores(network: Network, states: Tensor, places: _Places, temperature: float, entropy: bool) -> Scores:
+    logits, features = network.logits(states), network.features(states)
     targets = [(row, index, token) for row, (_, members) in enumerate(places) for index, token in members]
     rows, index, tokens = torch.tensor(targets).unbind(1)
     allowed, support = [place[1] for place, _ in places], [place[2] for place, _ in places]
@@ -136,4 +136,4 @@ def _scores(logits: Tensor, values: Tensor, places: _Places, temperature: float,
     if entropy:
         logprobs = restrict(logits, support).log_softmax(1).clamp(min=-80)  # 0 times minus infinity is NaN
         spread = -(logprobs.exp() * logprobs).sum(1)[rows]
-    return Scores(index, logprob, kept, likeliest, spread, values[rows])
+    return Scores(index, logprob, kept, likeliest, spread, network.values(features)[rows], features.cpu()[rows])

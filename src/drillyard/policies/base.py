@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from drillyard.records import Episode, Reply
+from drillyard.records import Episode, Reply, Rules
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class View:
     pattern: str | None
     rng: random.Random  # the episode's own stream
     expert: Callable[[], str]
+    rules: Rules | None = None  # of the environment, where there is one
 
 
 Policy = Callable[[Sequence[View]], list[Reply]]  # one reply for each view

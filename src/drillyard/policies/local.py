@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from drillyard.model.network import Network
-from drillyard.model.sampler import Request, Sampler, Sampling
+from drillyard.model.sampler import Request, Sampler
 from drillyard.policies.base import View
-from drillyard.records import Reply
+from drillyard.records import Reply, Sampling
 
 
 @dataclass(frozen=True)

@@ -68,15 +68,22 @@ class Terminal:
         seconds = self._seconds.setdefault(line["phase"], [])
         seconds.append(line["seconds"])
         parts = [f"step {line['step']}/{total}"]
-        if line["phase"] == "imitation":
+        remembered = f"{line.get('remembered')} remembered"
+        if line["phase"] == "imitation" and "remembered" in line:
+            parts += [remembered]
+        elif line["phase"] == "imitation":
             parts += [f"imitation loss {words.number(line['loss'])}" if "loss" in line else "nothing to imitate"]
         else:
             columns = ", ".join(f"{name} {value:.2f}" for name, value in line["columns"].items() if value)
             parts += [_left(seconds[-10:], total - line["step"])]
             parts += [] if line["success"] is None else [words.levels(line["levels"])]
             parts += [f"reward {line['reward']:.2f}" + f" ({columns})" * (len(line["columns"]) > 1)]
-            explained = line.get("explained_variance")
-            parts += [f"equal groups {line['equal_groups']:.0%}" if explained is None else f"explained {explained:.2f}"]
+            if "remembered" in line:
+                parts += [remembered, f"temperature {line['temperature']:.2f}"]
+            elif line.get("explained_variance") is None:
+                parts += [f"equal groups {line['equal_groups']:.0%}"]
+            else:
+                parts += [f"explained {line['explained_variance']:.2f}"]
         if held := line.get("validation"):
             parts += [words.validation(held)]
         if logged or held:

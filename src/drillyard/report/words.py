@@ -41,7 +41,11 @@ def training(figures: Mapping[str, Any]) -> list[str]:
         f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in sorted(figures["outcomes"].items())
     )
     rewards = f"{figures['first_reward']:.2f} in the first 50 to {figures['last_reward']:.2f} in the last"
-    return [f"Training episodes: {counts}. Mean reward went from {rewards}."]
+    return [
+        f"Training episodes: {counts}. Mean reward went from {rewards}.",
+        "  by level:   " + ", ".join(f"L{level} {_brief(part)}" for level, part in figures["levels"].items()),
+        "  by quarter: " + ", ".join(map(_brief, figures["quarters"])),
+    ]
 
 
 def course(report: Mapping[str, Any]) -> str:
@@ -49,7 +53,7 @@ def course(report: Mapping[str, Any]) -> str:
     times = ", ".join(f"{key} {report['time'].get(key, 0):.1f} s" for key in ("forward", "backward", "optimizer"))
     text = f"{'Converged after' if report['converged'] else 'Took'} {report['steps']:,} steps"
     text += f", of which {report['skipped_steps']} were skipped" if report["skipped_steps"] else ""
-    text += f": {times}, peak memory {report['peak_gigabytes']:.1f} GB."
+    text += f": {times}, peak memory {report['peak_gigabytes']:.1f} GB." if "forward" in report["time"] else "."
     if best := report["best"]:
         text += f" Kept the weights of step {best['step']}, with {validation(best)}."
     return text
@@ -80,6 +84,11 @@ def summary(report: Mapping[str, Any]) -> list[str]:
         verdict(report),
         *(f"Alert: {alert['message']}" for alert in report["alerts"]),
     ]
+
+
+def _brief(figures: Mapping[str, Any]) -> str:
+    reward = f"reward {figures['reward']:.2f}"
+    return reward if figures["success"] is None else f"{figures['success']:.0%} ({reward})"
 
 
 def _change(gain: Mapping[str, Any]) -> str:

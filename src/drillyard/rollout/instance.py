@@ -21,26 +21,9 @@ from typing import Any, TypeVar
 from drillyard.envs.base import Env
 from drillyard.envs.loading import Recipe
 from drillyard.errors import InputError, blame
-from drillyard.records import Action, Message, Observation, Step, Task, is_message
+from drillyard.records import Action, Message, Observation, Rules, Step, Task, is_message
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Rules:
-    """The attributes of an environment, as they stood after its latest call."""
-
-    system: str
-    max_turns: int
-    action_pattern: str | None
-    malformed_reward: float
-    reminder: str
-    timeout_reward: float
-    kind: str | None
-    task_id: str | None
-    levels: int
-    deterministic: bool
-    knows_success: bool
 
 
 @dataclass(frozen=True)

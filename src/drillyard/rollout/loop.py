@@ -12,8 +12,8 @@ from functools import cached_property, partial
 from drillyard.envs.loading import Recipe
 from drillyard.errors import InputError, Unavailable
 from drillyard.policies.base import Policy, View
-from drillyard.records import Action, Episode, Outcome, Reply, Task, Turn
-from drillyard.rollout.instance import Instance, Question, Rules
+from drillyard.records import Action, Episode, Outcome, Reply, Rules, Task, Turn
+from drillyard.rollout.instance import Instance, Question
 
 MALFORMED = "That reply is not in the required format."
 RECENT, SLOPPY = 50, 0.2  # episodes, and the share of their turns past which the reminder is there from the start
@@ -49,18 +49,23 @@ class Arena:
             instance.retire()
 
     def play(
-        self, tasks: Sequence[Task], policy: Policy | None, seed: str, watch: Watcher = lambda episode: None
+        self,
+        tasks: Sequence[Task],
+        policy: Policy | None,
+        seed: str,
+        watch: Watcher = lambda episode: None,
+        remind: bool = False,
     ) -> list[Episode]:
         """One episode for each task. `watch` sees each episode whenever it has advanced.
 
-        With no policy, the episodes only begin.
+        With no policy, the episodes only begin. `remind` gives the first of them the reminder from the start.
         """
         episodes: list[Episode] = []
         for start in range(0, len(tasks), self.parallel):
             wave = enumerate(tasks[start : start + self.parallel], start)
             seats = [_Seat(Episode(task), random.Random(f"{seed}/{index}")) for index, task in wave]
             recent = [turn.malformed for episode in episodes[-RECENT:] for turn in episode.turns]
-            _Wave(self, watch).play(seats, policy, remind=sum(recent) > SLOPPY * len(recent))
+            _Wave(self, watch).play(seats, policy, sum(recent) > SLOPPY * len(recent) if recent else remind)
             episodes += [seat.episode for seat in seats]
         return episodes
 
@@ -179,7 +184,7 @@ class _Wave:
 
     def _turn(self, tables: Sequence[_Table], policy: Policy) -> list[_Table]:
         views = [
-            View(seat.episode, table.rules.action_pattern or None, seat.rng, table.expert)
+            View(seat.episode, table.rules.action_pattern or None, seat.rng, table.expert, table.rules)
             for table in tables
             for seat in table.seats
         ]

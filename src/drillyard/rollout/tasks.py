@@ -23,13 +23,17 @@ def draw_tasks(count: int, split: Split, levels: Sequence[int], seed: object, id
 
 @dataclass(frozen=True)
 class Curriculum:
-    """The next level opens once the share `at` of the newest level's last `window` episodes is solved."""
+    """The next level opens once the newest one's last `window` episodes reach its threshold in `at`.
+
+    That is a share solved, or with `by_reward` a mean reward. The last threshold stands for any further levels.
+    """
 
     levels: Sequence[int]
-    at: float
+    at: Sequence[float]
     window: int
+    by_reward: bool = False
     opened: int = 1
-    recent: Sequence[bool] = ()
+    recent: Sequence[float] = ()
 
     def tasks(self, count: int, seed: str) -> list[Task]:
         """About half of the tasks are of the newest level, and the rest of earlier ones."""
@@ -41,7 +45,8 @@ class Curriculum:
     def after(self, episodes: Iterable[Episode]) -> "Curriculum":
         newest = self.levels[self.opened - 1]
         played = (episode for episode in episodes if episode.task.level == newest and episode.outcome != "unavailable")
-        recent = [*self.recent, *(episode.solved for episode in played)][-self.window :]
-        if len(recent) == self.window and sum(recent) / self.window >= self.at and self.opened < len(self.levels):
+        merits = (episode.reward if self.by_reward else episode.solved for episode in played)
+        recent, at = [*self.recent, *merits][-self.window :], self.at[: self.opened][-1]
+        if len(recent) == self.window and sum(recent) / self.window >= at and self.opened < len(self.levels):
             return replace(self, opened=self.opened + 1, recent=())
         return replace(self, recent=recent)

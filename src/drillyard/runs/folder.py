@@ -17,11 +17,13 @@ from filelock import FileLock, Timeout
 from sqlalchemy import URL
 
 from drillyard.errors import InputError
+from drillyard.records import is_served
 from drillyard.runs import config
 from drillyard.runs.files import write_text
 from drillyard.runs.store import Store
 
 FORMAT = 1
+MEMORY = "memory.json"
 log = logging.getLogger("drillyard")
 
 
@@ -114,20 +116,28 @@ def require_free(path: Path) -> None:
 
 def fresh_path(env: str) -> Path:
     """A new place under runs/, named for the environment and the time."""
-    name = f"{re.split(r'[:.]', env)[-1].lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = "remote" if "://" in env else re.split(r"[:.]", env)[-1].lower()
+    name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in count(1))
     return next(path for path in paths if not path.exists())
+
+
+def weights_source(name: str) -> str:
+    """The same as `model_source`, for a model whose weights are to be trained."""
+    if is_served(source := model_source(name)) or Path(source, MEMORY).is_file():
+        raise InputError(f"'{name}' has no weights here to train. It learns by `drillyard train --algorithm memory`.")
+    return source
 
 
 def model_source(name: str) -> str:
     """What to load for a model's name or folder, or for a run folder. A folder's path is made absolute."""
     path = Path(os.path.expanduser(name))
-    if name.partition(":")[0] in ("ollama", "openai"):
-        raise InputError(f"'{name}' is a served model, and those are not supported yet. Give a model's name or folder.")
     if not (path / "run.json").exists():
         return str(path.resolve()) if name and path.is_dir() else name
     if Run(path).verb == "fit":
         raise InputError(f"{name} was made by fit, and holds no language model.")
+    if (path / MEMORY).is_file():
+        return str(path.resolve())
     for folder in (path / "adapter", path / "model"):
         if folder.is_dir():
             return str(folder.resolve())

@@ -9,7 +9,7 @@ import sqlalchemy as sql
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from drillyard.errors import DrillyardError, InputError, summary
-from drillyard.records import Episode, Prompt, Reply, Task, Turn
+from drillyard.records import Episode, Prompt, Reply, Result, Task, Turn
 
 EPISODES = sql.Table(
     "episodes",
@@ -54,10 +54,10 @@ class Store:
         with self._transaction() as connection:
             return [_episode(row) for row in connection.execute(query)]
 
-    def results(self) -> list[tuple[str, float | None]]:
-        """The outcome and the reward of each episode of the reward steps."""
+    def results(self) -> list[Result]:
+        """Of each episode of the reward steps."""
         with self._transaction() as connection:
-            return [(row.outcome, row.reward) for row in connection.execute(self._trained("outcome", "reward"))]
+            return [Result._make(row) for row in connection.execute(self._trained(*Result._fields))]
 
     def numbered(self, number: int) -> Episode | None:
         """That episode of the reward steps, counted from 1."""

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from drillyard.errors import DrillyardError, Unavailable
 
@@ -53,30 +53,20 @@ class Shell:
     def __init__(self, limits: Limits, readable: Sequence[Path] = (), confined: bool = True) -> None:
         self._limits = limits
         with ExitStack() as stack:
-            folder = None if confined else stack.enter_context(tempfile.TemporaryDirectory(prefix="drillyard-"))
-            command = [*(_bubblewrap(limits, readable) if confined else []), str(PYTHON), "-ISc", _supervisor()]
-            pipe = subprocess.PIPE
-            try:
-                # Its own session keeps it from the user's terminal, and Ctrl-C from it.
-                self._process = subprocess.Popen(
-                    command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder, env=VARIABLES, start_new_session=True
-                )
-            except OSError as error:
-                raise Unavailable(f"The sandbox cannot start: {error}") from error
+            self._process = launch(stack, ["-ISc", _supervisor()], limits, readable, confined)
             self._stack = stack.pop_all()
         self._greeting = marshal.dumps((secrets.choice(SPARE_USERS), asdict(limits)))
 
     def run(self, command: str, files: Mapping[str, bytes] | None = None) -> Result:
         """Write `files` into the workspace, then run `command` with /bin/sh."""
-        requests, answers, errors = self._process.stdin, self._process.stdout, self._process.stderr
-        assert requests and answers and errors
+        requests, answers = self._process.stdin, self._process.stdout
+        assert requests and answers
         with suppress(BrokenPipeError):  # the missing answer reports it
             requests.write(self._greeting + marshal.dumps((dict(files or {}), command.encode(errors="replace"))))
             requests.flush()
         self._greeting = b""
         if not (header := answers.readline()):
-            cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise Unavailable(f"The sandbox stopped: {cause or 'it was killed'}")
+            raise stopped(self._process)
         status, size = map(int, header.split())
         output = answers.read(size)[: self._limits.output].decode(errors="replace")
         return Result(status if status >= 0 else None, output, size > self._limits.output)
@@ -90,6 +80,35 @@ class Shell:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def launch(
+    stack: ExitStack,
+    arguments: Sequence[str],
+    limits: Limits,
+    readable: Sequence[Path],
+    confined: bool,
+    descriptors: Sequence[int] = (),
+    variables: Mapping[str, str] | None = None,
+) -> subprocess.Popen[bytes]:
+    """Start Python as the first process of a new sandbox."""
+    folder = None if confined else stack.enter_context(tempfile.TemporaryDirectory(prefix="drillyard-"))
+    command = [*(_bubblewrap(limits, readable) if confined else []), str(PYTHON), *arguments]
+    pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    variables = {**VARIABLES, **(variables or {})}
+    try:
+        # Its own session keeps it from the user's terminal, and Ctrl-C from it.
+        return subprocess.Popen(
+            command, **pipes, pass_fds=descriptors, cwd=folder, env=variables, start_new_session=True
+        )
+    except OSError as error:
+        raise Unavailable(f"The sandbox cannot start: {error}") from error
+
+
+def stopped(process: subprocess.Popen[bytes]) -> Unavailable:
+    assert process.stderr
+    cause = process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+    return Unavailable(f"The sandbox stopped: {cause or 'it was killed'}")
 
 
 @cache

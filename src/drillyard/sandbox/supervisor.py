@@ -27,6 +27,14 @@ def give_up_privileges(user: int) -> None:
             raise OSError("cannot protect the supervisor")
 
 
+def restrict(limits: dict[str, int]) -> None:
+    caps = {resource.RLIMIT_AS: limits["memory"], resource.RLIMIT_FSIZE: limits["file_size"]}
+    if CONFINED:  # outside, it would count all of the user's processes
+        caps[resource.RLIMIT_NPROC] = limits["processes"]
+    for name, cap in (caps | {resource.RLIMIT_CORE: 0}).items():
+        resource.setrlimit(name, (cap, cap))
+
+
 def start(command: bytes, output: int, limits: dict[str, int]) -> int:
     if child := os.fork():
         return child
@@ -38,11 +46,7 @@ def start(command: bytes, output: int, limits: dict[str, int]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        caps = {resource.RLIMIT_AS: limits["memory"], resource.RLIMIT_FSIZE: limits["file_size"]}
-        if CONFINED:  # outside, it would count all of the user's processes
-            caps[resource.RLIMIT_NPROC] = limits["processes"]
-        for name, cap in (caps | {resource.RLIMIT_CORE: 0}).items():
-            resource.setrlimit(name, (cap, cap))
+        restrict(limits)
         os.execv("/bin/sh", [b"sh", b"-c", command])
     finally:
         os._exit(126)

@@ -9,11 +9,15 @@ EARLY = 3  # steps
 def alerts(metrics: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
     steps = [line for line in metrics if line["phase"] == "reward"]
     found = {}
-    if len(steps) >= EARLY and all(line["equal_groups"] == 1 for line in steps):
+    if len(steps) >= EARLY and all(line.get("equal_groups") == 1 for line in steps):
         found["equal_groups"] = (
             "In every group so far, all episodes got the same reward, so there is nothing to learn from. "
             "If the task is too hard, add partial rewards, an action pattern or an expert for a warm start; "
             "if the replies are all alike, raise --temperature or --group-size."
+        )
+    if len(steps) >= EARLY and steps[-1].get("remembered") == 0:
+        found["empty_memory"] = (
+            "No episode has been solved, so the memory is empty. Try a warm start, an easier level or a larger model."
         )
     if any(line["unavailable"] for line in metrics):
         found["unavailable"] = "Some training episodes were set aside, because the environment was unavailable."

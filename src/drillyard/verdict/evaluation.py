@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from drillyard.errors import DrillyardError
-from drillyard.records import Episode
+from drillyard.records import Episode, Result
 from drillyard.verdict.intervals import paired_mean, paired_success, wilson
 
 K = TypeVar("K")
@@ -19,7 +19,7 @@ def summarize(episodes: Sequence[Episode], knows_success: bool) -> Figures:
     """An evaluation. Each distinct task weighs the same. An episode set aside is unsolved, and has no reward."""
 
     def figures(part: Sequence[Episode]) -> Figures:
-        tasks = grouped(part, _identity).values()
+        tasks = grouped(part, lambda episode: episode.identity).values()
         shares = [fmean(episode.solved for episode in task) for task in tasks]
         rewards = [reward for task in tasks if (reward := _reward(task)) is not None]
         return {
@@ -51,7 +51,7 @@ def summarize(episodes: Sequence[Episode], knows_success: bool) -> Figures:
 def gain(before: Sequence[Episode], after: Sequence[Episode], knows_success: bool) -> Figures:
     """The change between two evaluations of the same tasks, in the same order."""
     successes, rewards = [], []
-    for pairs in grouped(zip(before, after, strict=True), lambda pair: pair[0].task_id or _identity(pair[1])).values():
+    for pairs in grouped(zip(before, after, strict=True), lambda pair: pair[0].task_id or pair[1].identity).values():
         successes.append(fmean(second.solved - first.solved for first, second in pairs))
         first, second = map(_reward, zip(*pairs, strict=True))
         if first is not None and second is not None:
@@ -64,14 +64,23 @@ def gain(before: Sequence[Episode], after: Sequence[Episode], knows_success: boo
     }
 
 
-def progress(results: Sequence[tuple[str, float | None]]) -> Figures:
-    """From the outcome and the reward of each training episode, in order."""
-    rewards = [reward for _, reward in results if reward is not None]
+def progress(results: Sequence[Result], knows_success: bool) -> Figures:
+    """From the training episodes, in order: in all, by level, and by quarter."""
+
+    def figures(part: Sequence[Result]) -> Figures:
+        success = fmean(result.outcome == "solved" for result in part) if knows_success else None
+        return {"episodes": len(part), "success": success, "reward": fmean(result.reward or 0.0 for result in part)}
+
+    kept = [result for result in results if result.reward is not None]
+    levels = grouped(kept, lambda result: result.level)
+    quarters = (kept[len(kept) * number // 4 : len(kept) * (number + 1) // 4] for number in range(4))
     return {
         "episodes": len(results),
-        "outcomes": dict(Counter(outcome for outcome, _ in results)),
-        "first_reward": fmean(rewards[:ENDS]) if rewards else None,
-        "last_reward": fmean(rewards[-ENDS:]) if rewards else None,
+        "outcomes": dict(Counter(result.outcome for result in results)),
+        "first_reward": figures(kept[:ENDS])["reward"] if kept else None,
+        "last_reward": figures(kept[-ENDS:])["reward"] if kept else None,
+        "levels": {str(level): figures(levels[level]) for level in sorted(levels)},
+        "quarters": [figures(part) for part in quarters if part],
     }
 
 
@@ -87,10 +96,6 @@ def outage(episodes: Sequence[Episode]) -> DrillyardError | None:
         return None
     cause = Counter(faults).most_common(1)[0][0]
     return DrillyardError(f"The environment was unavailable in {len(faults)} of {len(episodes)} episodes: {cause}")
-
-
-def _identity(episode: Episode) -> str:
-    return episode.task_id or episode.task.key
 
 
 def _reward(episodes: Iterable[Episode]) -> float | None:

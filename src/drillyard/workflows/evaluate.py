@@ -1,6 +1,7 @@
 """`drillyard eval`: how well a policy does."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,10 @@ from drillyard.errors import InputError
 from drillyard.options import EvalOptions
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.tasks import draw_tasks
-from drillyard.runs.folder import Run, require_free
+from drillyard.runs.folder import Run, model_source, require_free
 from drillyard.verdict.evaluation import Figures, outage, summarize
 from drillyard.workflows.players import with_players
-from drillyard.workflows.setup import EnvLike, PolicyLike, find_policy, network_of, prepare
+from drillyard.workflows.setup import EnvLike, PolicyLike, find_policy, prepare
 
 
 def evaluate(env: EnvLike | None = None, policy: PolicyLike | None = None, **given: Any) -> Figures:
@@ -19,19 +20,38 @@ def evaluate(env: EnvLike | None = None, policy: PolicyLike | None = None, **giv
     setting, options = prepare(EvalOptions, env, given | {"policy": None if callable(policy) else policy})
     if not (policy := policy or options.policy):
         raise InputError("Name the policy to evaluate with --policy: expert, random, a run folder or a model.")
-    arena, out = setting.arena, Path(os.path.expanduser(options.out)) if options.out else None
-    if out:
+    out = Path(os.path.expanduser(options.out)) if options.out else None
+    if out and not _is_unfinished(out):
         require_free(out)
-    player = find_policy(policy, arena.recipe, options)
-    arena = with_players(setting, options, network_of(player)).arena
-    tasks = draw_tasks(options.episodes, options.split, setting.levels, options.seed, options.task)
-    with Terminal() as terminal:
-        episodes = arena.play(tasks, player, str(options.seed), terminal.evaluating("evaluating", len(tasks)))
-    if error := outage(episodes):
-        raise error
-    figures = summarize(episodes, setting.knows_success)
+    player, model = find_policy(policy, setting.arena.recipe, options)
+    arena, run = with_players(setting, options, model).arena, None
     if out:
-        run = Run.create(out, "eval", {"env": arena.recipe.name} | dict(options) | {"out": None})
-        run.store().add("eval", 0, episodes)
-        run.save_report(figures)
+        named = model_source(options.policy) if model and options.policy else options.policy
+        settings = {"env": arena.recipe.name} | dict(options) | {"out": None, "policy": named}
+        run = Run(out) if _is_unfinished(out) else Run.create(out, "eval", settings)
+    tasks = draw_tasks(options.episodes, options.split, setting.levels, options.seed, options.task)
+    with run.writing() if run else nullcontext():
+        if run:
+            run.save_config(settings)
+        with Terminal() as terminal:
+            episodes = arena.play(tasks, player, str(options.seed), terminal.evaluating("evaluating", len(tasks)))
+        if error := outage(episodes):
+            raise error
+        figures = summarize(episodes, setting.knows_success)
+        if run:
+            run.store().drop_after(-1)
+            run.store().add("eval", 0, episodes)
+            run.save_report(figures)
     return figures
+
+
+def resume_evaluation(run: Run, env: EnvLike | None, **given: Any) -> Figures:
+    """Play it again from the start. A served model's replies so far come from the cache."""
+    if not _is_unfinished(run.path):
+        raise InputError(f"{run.path} holds a finished evaluation, so there is nothing to resume.")
+    return evaluate(env, config=run.path / "config.toml", out=run.path, **given)
+
+
+def _is_unfinished(path: Path) -> bool:
+    """Such a folder holds nothing but its settings, so any evaluation may take it over."""
+    return (path / "run.json").exists() and Run(path).verb == "eval" and not (path / "report.json").exists()

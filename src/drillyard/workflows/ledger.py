@@ -69,9 +69,9 @@ class Ledger:
         self.step += 1
         return line
 
-    def save(self, optimizer: Optimizer, tensors: Mapping[str, Weights], state: Figures) -> None:
+    def save(self, optimizer: Optimizer | None, tensors: Mapping[str, Weights], state: Figures) -> None:
         if self._run and self.step > self.saved:
-            tensors = {**tensors, "optimizer": optimizer.state(), "best": self.best.weights}
+            tensors = {**tensors, "optimizer": optimizer.state() if optimizer else {}, "best": self.best.weights}
             state = state | {"monitor": self.monitor.state(), "best": self.best.state()}
             checkpoints.save(
                 self._run.checkpoints, Checkpoint(self.step, state, tensors), self._options.keep_checkpoints

@@ -9,15 +9,15 @@ from drillyard.records import Episode
 from drillyard.report.transcript import Narrator
 from drillyard.rollout.tasks import draw_tasks
 from drillyard.workflows.players import with_players
-from drillyard.workflows.setup import EnvLike, PolicyLike, find_policy, network_of, prepare
+from drillyard.workflows.setup import EnvLike, PolicyLike, find_policy, prepare
 
 
 def play(env: EnvLike | None = None, policy: PolicyLike | None = None, **given: Any) -> Episode:
     """Show one episode on standard error, and return it. With no policy, you play."""
     setting, options = prepare(PlayOptions, env, given)
     policy = policy or options.policy
-    player = person if policy is None else find_policy(policy, setting.arena.recipe, options)
-    setting = with_players(setting, options, network_of(player))
+    player, model = (person, None) if policy is None else find_policy(policy, setting.arena.recipe, options)
+    setting = with_players(setting, options, model)
     tasks = draw_tasks(1, options.split, setting.levels, options.seed, options.task)
     (episode,) = setting.arena.play(tasks, player, str(options.seed), Narrator(echo=policy is not None))
     if episode.fault is not None:

@@ -4,27 +4,25 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from drillyard.errors import InputError
-from drillyard.options import Options, ReplyOptions
+from drillyard.options import Options
 from drillyard.policies import scripted
 from drillyard.policies.base import Policy
+from drillyard.records import Sampling
+from drillyard.workflows.models import Model, open_model
 from drillyard.workflows.setup import Setting
 
-if TYPE_CHECKING:
-    from drillyard.model.network import Network
 
-
-def with_players(setting: Setting, options: Options, network: "Network | None") -> Setting:
-    """`network` is the model that plays the environment, where one does."""
+def with_players(setting: Setting, options: Options, model: Model | None) -> Setting:
+    """`model` is the one that plays the environment, where one does."""
     if not options.player:
         return setting
-    players = {name: _player(name, choice, options, network) for name, choice in options.player.items()}
+    players = {name: _player(name, choice, options, model) for name, choice in options.player.items()}
     return replace(setting, arena=replace(setting.arena, players=players))
 
 
-def _player(name: str, choice: object, options: Options, network: "Network | None") -> Callable[[], Policy]:
+def _player(name: str, choice: object, options: Options, model: Model | None) -> Callable[[], Policy]:
     """Each wave of episodes gets a policy with an empty cache, since what is cached changes the rounding."""
     if callable(choice):
         return partial(scripted.from_function, choice)
@@ -32,19 +30,13 @@ def _player(name: str, choice: object, options: Options, network: "Network | Non
         return lambda: scripted.at_random
     if not isinstance(choice, str | os.PathLike) or choice in ("", "expert"):
         raise InputError(f"The player '{name}' must be base, self, random, a run folder or a model, as in {name}=base.")
-    if choice in ("base", "self") and not network:
-        raise InputError(f"The player '{choice}' uses the weights of the policy, which has none. Name a model instead.")
-
-    # These take seconds to import.
-    from drillyard.model.loading import load_player
-    from drillyard.model.sampler import Sampler, Sampling
-    from drillyard.policies.local import BasePolicy, LocalPolicy
-    from drillyard.runs.folder import model_source
-
     sampling = Sampling(options.player_max_new_tokens, options.player_temperature, options.player_top_p)
-    if network and choice == "base":
-        return partial(BasePolicy, network.base(), sampling)
-    if not (network and choice == "self"):
-        shared = {key: getattr(options, key) for key in ReplyOptions.model_fields if key != "agent"}
-        network = load_player(model_source(os.fspath(choice)), ReplyOptions(**shared), suggested=name)
-    return lambda: LocalPolicy(Sampler(network), sampling)
+    if choice not in ("base", "self"):
+        return partial(open_model(choice, options.model_copy(update={"agent": None}), name).policy, sampling)
+    if not model:
+        raise InputError(f"The player '{choice}' uses the weights of the policy, which has none. Name a model instead.")
+    if choice == "base" and model.network:
+        from drillyard.policies.local import BasePolicy  # torch takes seconds to import
+
+        return partial(BasePolicy, model.network.base(), sampling)
+    return partial(model.bare, sampling, True)

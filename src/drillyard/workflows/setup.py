@@ -9,11 +9,12 @@ from drillyard.envs.base import Env
 from drillyard.envs.loading import Recipe, find
 from drillyard.errors import InputError, unknown
 from drillyard.learners.algorithms import find_algorithm
-from drillyard.options import Options, PlayOptions, ReplyOptions, TrainOptions
+from drillyard.options import Options, PlayOptions, ServeOptions, TrainOptions
 from drillyard.policies import scripted
 from drillyard.policies.base import Policy
-from drillyard.records import Message
+from drillyard.records import Message, Sampling, is_served
 from drillyard.rollout.loop import Arena
+from drillyard.workflows.models import Model, open_model
 from drillyard.workflows.settings import build, layers_of, merge
 
 O = TypeVar("O", bound=Options)  # noqa: E741
@@ -64,43 +65,33 @@ def _defaults(kind: type[Options], cls: type[Env], chosen: Mapping[str, Any]) ->
     if not isinstance(cls.defaults, Mapping):
         raise InputError(f"{cls.__name__}.defaults must be a dict of training options.")
     own = dict(cls.defaults)
-    cold = own.pop("without_warm_start", {})
+    cold, weights = own.pop("without_warm_start", {}), own.pop("for_weights", {})
     own = merge(TrainOptions, [own])
-    if kind is not TrainOptions:  # these names mean something else in evaluation
-        return [{key: own[key] for key in own.keys() & kind.model_fields.keys() - {"temperature", "top_p", "episodes"}}]
-    named = str(chosen.get("algorithm") or own.get("algorithm") or "grpo")
-    layers = [{} if ":" in named else find_algorithm(named)[1].defaults, own]
+    playing = {key: own[key] for key in own.keys() & Options.model_fields.keys() - {"top_p"}}
+    if kind is ServeOptions:  # its clients choose the level
+        return [playing | {"level": None}]
+    if kind is not TrainOptions:  # the other names mean nothing, or something else, outside training
+        return [playing]
+    served = is_served(str(chosen.get("model") or own.get("model")))
+    named = str(chosen.get("algorithm") or ("memory" if served else own.get("algorithm")) or "grpo")
+    algorithm = None if ":" in named else find_algorithm(named)[1]
+    layers = [algorithm.defaults if algorithm else {}, own, weights]
+    if algorithm and algorithm.remembers and own.get("algorithm") != "memory":  # the rest suit another way to learn
+        layers, cold = [algorithm.defaults, playing, {key: own[key] for key in own.keys() & {"model"}}], {}
     if chosen.get("smoke"):
         return [*layers, SMOKE | {"warm_start": int(cls.expert is not Env.expert)}]
     return [*layers, cold] if chosen.get("warm_start") in (0, "0") else layers
 
 
-def find_policy(policy: PolicyLike, recipe: Recipe, options: PlayOptions) -> Policy:
+def find_policy(policy: PolicyLike, recipe: Recipe, options: PlayOptions) -> tuple[Policy, Model | None]:
+    """The policy, and the model behind it where there is one."""
     if callable(policy):
-        return scripted.from_function(policy)
+        return scripted.from_function(policy), None
     if policy == "random":
-        return scripted.at_random
+        return scripted.at_random, None
     if policy == "expert":
         if not recipe.has_expert:
             raise InputError(f"{recipe.cls.__name__} has no `expert` method. Choose another policy.")
-        return scripted.expert
-    return local_policy(os.fspath(policy), options, options.temperature, options.pattern)
-
-
-def network_of(policy: Policy) -> Any:
-    """The weights behind a policy, where it has any."""
-    return getattr(getattr(policy, "sampler", None), "network", None)
-
-
-def local_policy(name: str, options: ReplyOptions, temperature: float, pattern: bool = True) -> Policy:
-    # These take seconds to import, and other policies do without them.
-    from drillyard.runs.folder import model_source
-
-    source = model_source(name)
-
-    from drillyard.model.loading import load_player
-    from drillyard.model.sampler import Sampler, Sampling
-    from drillyard.policies.local import LocalPolicy
-
-    sampling = Sampling(options.max_new_tokens, temperature, options.top_p)
-    return LocalPolicy(Sampler(load_player(source, options)), sampling, pattern)
+        return scripted.expert, None
+    model = open_model(policy, options)
+    return model.policy(Sampling(options.max_new_tokens, options.temperature, options.top_p), options.pattern), model

@@ -10,7 +10,7 @@ from drillyard.data.conversations import Corpus, read_corpus
 from drillyard.data.sources import find_sources, lasting_name
 from drillyard.errors import InputError
 from drillyard.options import SftOptions
-from drillyard.runs.folder import Run, fresh_path, model_source, require_free
+from drillyard.runs.folder import Run, fresh_path, require_free, weights_source
 from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.settings import build, check_step, layers_of
 
@@ -56,7 +56,7 @@ def _prepare(data: str | os.PathLike[str] | None, given: dict[str, Any]) -> tupl
         raise InputError("Name the data: a file, a folder, or a data set on the Hub.")
     options = build(SftOptions, [file, given])
     check_step(options, validates=options.eval_every > 0)
-    return os.fspath(data), options.model_copy(update={"model": model_source(options.model)})
+    return os.fspath(data), options.model_copy(update={"model": weights_source(options.model)})
 
 
 def _read(data: str, options: SftOptions) -> Corpus:

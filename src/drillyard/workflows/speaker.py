@@ -8,9 +8,9 @@ from typing import Any
 
 from drillyard.options import ChatOptions
 from drillyard.policies.base import Policy, View
-from drillyard.records import Episode, Message, checked_chat
+from drillyard.records import Episode, Message, Sampling, checked_chat
+from drillyard.workflows.models import open_model
 from drillyard.workflows.settings import settle
-from drillyard.workflows.setup import local_policy
 
 
 class Speaker:
@@ -33,4 +33,5 @@ class Speaker:
 def load(run: str | os.PathLike[str], **given: Any) -> Speaker:
     """Load a run, or any other model. The keywords are the flags of `chat`."""
     options = settle(ChatOptions, given)
-    return Speaker(local_policy(os.fspath(run), options, options.temperature), options)
+    sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p)
+    return Speaker(open_model(run, options).policy(sampling), options)

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from drillyard.errors import InputError
 from drillyard.learners.algorithms import ALGORITHMS, Algorithm, find_algorithm
@@ -14,13 +14,17 @@ from drillyard.policies import scripted
 from drillyard.records import Episode
 from drillyard.rollout.tasks import draw_tasks
 from drillyard.runs import config
-from drillyard.runs.folder import Run, fresh_path, model_source, require_free
+from drillyard.runs.folder import Run, fresh_path, model_source, require_free, weights_source
 from drillyard.runs.store import lasting_url
 from drillyard.verdict.evaluation import Figures, played
+from drillyard.workflows.evaluate import resume_evaluation
 from drillyard.workflows.players import with_players
 from drillyard.workflows.settings import check_step
 from drillyard.workflows.setup import EnvLike, Setting, prepare
 from drillyard.workflows.sft import resume_sft
+
+if TYPE_CHECKING:
+    from drillyard.workflows.trainer import Learner
 
 WARM_START = 10  # steps, where the environment has an expert and no default of its own
 
@@ -31,18 +35,19 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
     recipe = setting.arena.recipe
     out = Path(os.path.expanduser(options.out)) if options.out else fresh_path(recipe.name)
     require_free(out)
-    options = _settle(options, setting)
+    options = _settle(options, setting, algorithm)
     rehearsal = None if options.player else _rehearse(setting, options)  # a player needs a model
 
-    from drillyard.workflows.trainer import Trainer, start  # torch takes seconds to import
+    from drillyard.workflows.trainer import Trainer  # torch takes seconds to import
 
-    network, settings = start(options, algorithm)
-    setting = with_players(setting, options, network)
+    learner = _learner(setting, options, algorithm)
+    setting = with_players(setting, options, learner.model)
     for episode in played(rehearsal or _rehearse(setting, options)):  # a task that does not fit the context
-        network.chat.prompt(replace(episode, turns=()), options.max_new_tokens)
-    run = Run.create(out, "train", {"env": recipe.name} | settings)
+        if network := learner.model.network:
+            network.chat.prompt(replace(episode, turns=()), options.max_new_tokens)
+    run = Run.create(out, "train", {"env": recipe.name} | learner.settings())
     with run.writing():
-        return Trainer(run, setting, options, algorithm, network).train()
+        return Trainer(run, setting, options, algorithm, learner).train()
 
 
 def resume(
@@ -63,7 +68,9 @@ def resume(
     if folder.verb == "fit":
         raise InputError(f"{run} was made by fit, which needs your module and data. Call it again with resume=True.")
     if folder.verb == "eval":
-        raise InputError(f"{run} holds an evaluation, and only a training run can be resumed.")
+        if steps or store:
+            raise InputError(f"{run} holds an evaluation, which has no steps and no other store.")
+        return resume_evaluation(folder, env, env_options=env_options, player=player)
     with folder.writing():
         if folder.verb == "sft":
             if env or env_options or store:
@@ -73,12 +80,23 @@ def resume(
         _require_unchanged(folder.config().get("env_options", {}), env_options or {})
         setting, options, found = _prepare(env, given | {"algorithm": algorithm, "player": player})
 
-        from drillyard.workflows.trainer import Trainer, start
+        from drillyard.workflows.trainer import Trainer
 
-        network, settings = start(options, found)
-        trainer = Trainer(folder, with_players(setting, options, network), options, found, network)
-        folder.save_config({"env": setting.arena.recipe.name} | settings)
+        learner = _learner(setting, options, found)
+        trainer = Trainer(folder, with_players(setting, options, learner.model), options, found, learner)
+        folder.save_config({"env": setting.arena.recipe.name} | learner.settings())
         return trainer.train()
+
+
+def _learner(setting: Setting, options: TrainOptions, algorithm: Algorithm) -> "Learner":
+    if algorithm.remembers:
+        from drillyard.workflows.recall import MemoryLearner
+
+        return MemoryLearner(options, setting.knows_success)
+
+    from drillyard.workflows.weights import WeightLearner
+
+    return WeightLearner(options, algorithm)
 
 
 def _prepare(env: EnvLike | None, given: dict[str, Any]) -> tuple[Setting, TrainOptions, Algorithm]:
@@ -101,7 +119,7 @@ def _require_unchanged(saved: dict[str, Any], given: dict[str, Any]) -> None:
             raise InputError(f"'{key}' cannot change within a run. Start a new one from it, with --model RUN.")
 
 
-def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
+def _settle(options: TrainOptions, setting: Setting, algorithm: Algorithm) -> TrainOptions:
     """Replace what depends on the place or the environment, so that the saved config repeats the run."""
     recipe, warm_start, steps = setting.arena.recipe, options.warm_start, options.steps
     if warm_start is None:
@@ -109,20 +127,22 @@ def _settle(options: TrainOptions, setting: Setting) -> TrainOptions:
     if warm_start and not recipe.has_expert:
         raise InputError(f"A warm start imitates an expert, and {recipe.cls.__name__} has none. Pass --warm-start 0.")
     if options.episodes:
-        steps = math.ceil(options.episodes / (options.tasks_per_step * options.group_size * options.accumulation))
+        steps = math.ceil(options.episodes / options.episodes_per_step)
     check_step(options, validates=options.eval_every > 0)
     if options.eval_every and not options.eval_episodes:
         raise InputError("--eval-every plays --eval-episodes validation tasks, which is 0. Raise it.")
-    if max(options.transcripts, default=0) > (
-        total := steps * options.tasks_per_step * options.group_size * options.accumulation
-    ):
+    if max(options.transcripts, default=0) > (total := steps * options.episodes_per_step):
         raise InputError(f"--transcripts asks for episode {max(options.transcripts)}, and the run has {total}.")
+    if algorithm.remembers and options.patience:
+        raise InputError("--patience keeps the best weights, and memory changes none. Leave it out.")
+    if options.promote_on == "success" and not all(0 <= share <= 1 for share in options.promote_at):
+        raise InputError("--promote-at is a share solved, from 0 to 1. For a mean reward, pass --promote-on reward.")
     if options.split == "train":
         raise InputError("The verdict needs tasks that training never sees. Pass --split test or validation.")
     if options.min_new_tokens > options.max_new_tokens:
         raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
     places: dict[str, Any] = {
-        "model": model_source(options.model),
+        "model": (model_source if algorithm.remembers else weights_source)(options.model),
         "store": options.store and lasting_url(options.store),
         "out": None,
     }

@@ -2,73 +2,88 @@
 
 import logging
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
-from torch.optim.lr_scheduler import LambdaLR
+from typing import Any, Protocol
 
 from drillyard.errors import InputError
 from drillyard.learners.algorithms import Algorithm
 from drillyard.learners.credit import group_mean
-from drillyard.learners.imitation import imitate
-from drillyard.learners.reinforce import learn
-from drillyard.model.loading import load_player, settings_of
-from drillyard.model.network import Network
-from drillyard.model.sampler import Sampler, Sampling
-from drillyard.optimize.optimizer import Optimizer
+from drillyard.machine import Stopwatch
 from drillyard.options import TrainOptions
 from drillyard.policies import scripted
-from drillyard.policies.local import LocalPolicy
-from drillyard.records import Episode, Split
+from drillyard.policies.base import Policy
+from drillyard.records import Episode, Group, Split
 from drillyard.report.page import write_transcripts, write_views
 from drillyard.report.terminal import Terminal
-from drillyard.rollout.loop import Watcher
+from drillyard.rollout.loop import SLOPPY, Watcher
 from drillyard.rollout.tasks import Curriculum, draw_tasks
-from drillyard.runs.files import replacing
+from drillyard.runs.checkpoints import Checkpoint
 from drillyard.runs.folder import Run
 from drillyard.verdict.alerts import alerts
 from drillyard.verdict.evaluation import Figures, gain, outage, played, progress, summarize
 from drillyard.workflows.interrupts import stopped, uninterrupted
 from drillyard.workflows.ledger import Ledger
+from drillyard.workflows.models import Model
 from drillyard.workflows.setup import Setting
 
 log = logging.getLogger(__name__)
-COOLING = 3  # the last imitation steps, over which the learning rate falls
 REFILLS = 2  # rounds of new tasks in place of groups whose rewards are equal
 PATIENCE = 3  # tries at a step whose episodes are mostly set aside
 
 
-def start(options: TrainOptions, algorithm: Algorithm) -> tuple[Network, dict[str, Any]]:
-    """The model, and the settings to save."""
-    network = load_player(options.model, options)
-    if not algorithm.rule:
-        network.add_value_head(Path(options.model))
-    return network, settings_of(options, network)
+class Learner(Protocol):
+    """What the episodes change: weights, or a memory."""
+
+    model: Model
+    watch: Stopwatch
+
+    def settings(self) -> dict[str, Any]:
+        """The options to save."""
+
+    def describe(self) -> str: ...
+
+    def restore(self, ledger: Ledger, checkpoint: Checkpoint | None) -> None: ...
+
+    def explorer(self) -> Policy: ...
+
+    def greedy(self, pattern: bool) -> Policy: ...
+
+    def rest(self) -> None:
+        """Free what playing has cached."""
+
+    def imitate(self, episodes: Sequence[Episode]) -> Figures: ...
+
+    def reinforce(self, groups: Sequence[Group]) -> Figures: ...
+
+    def validate(self, measure: Callable[[], tuple[float, Figures]]) -> Figures:
+        """`measure` plays validation tasks, and gives a merit with its figures."""
+
+    def save(self, state: Figures) -> None:
+        """Write a checkpoint that also holds the loop's own `state`."""
+
+    def finish(self, folder: Path) -> None:
+        """Become the run's result, and write that."""
 
 
 class Trainer:
     """Steps are numbered from 1 through both phases. Every random draw follows from the seed and the step's number."""
 
     def __init__(
-        self, run: Run, setting: Setting, options: TrainOptions, algorithm: Algorithm, network: Network
+        self, run: Run, setting: Setting, options: TrainOptions, algorithm: Algorithm, learner: Learner
     ) -> None:
-        self.algorithm = algorithm
-        self.run, self.setting, self.options, self.network = run, setting, options, network
+        self.run, self.setting, self.options, self.algorithm, self.learner = run, setting, options, algorithm, learner
         self.warm = options.warm_start or 0
         self.total = self.warm + options.steps
-        self.sampler, self.store, self.terminal = Sampler(network), run.store(options.store), Terminal()
-        opened = 1 if setting.knows_success else len(setting.levels)  # only success can open a level
-        self.curriculum = Curriculum(setting.levels, options.promote_at, options.promote_window, opened)
+        self.watch, self.store, self.terminal = learner.watch, run.store(options.store), Terminal()
+        by_reward = options.promote_on == "reward"
+        opened = 1 if setting.knows_success or by_reward else len(setting.levels)
+        self.curriculum = Curriculum(setting.levels, options.promote_at, options.promote_window, by_reward, opened)
         batch = min(options.parallel, options.tasks_per_step * options.group_size)
         self.batches = replace(setting.arena, parallel=batch)
-        self.reference: dict[str, Tensor] = {}
-        self.average: dict[str, Tensor] = {}
-        self.ledger = Ledger(run, options, network.watch)
+        self.ledger = Ledger(run, options, self.watch)
         self._restore()
         self.store.drop_after(self.step)
 
@@ -78,21 +93,19 @@ class Trainer:
 
     def train(self) -> Figures:
         with self.terminal, self.ledger.open(), self._saving_on_interrupt():
-            self.terminal.begin(self.run.path, self.options.model, self.network.describe(), self.step)
+            self.terminal.begin(self.run.path, self.options.model, self.learner.describe(), self.step)
             plays = {"before": self._evaluate("before")}
             self._advance(self.warm)
             if self.warm:
                 plays["warm"] = self._evaluate("warm")
             self._advance(self.total)
-            self.network.assign(self.ledger.best.weights or self.average or self.network.weights())
-            with replacing(self.run.path / ("model" if self.options.full else "adapter")) as draft:
-                self.network.save(draft)
+            self.learner.finish(self.run.path)
             plays["after"] = self._evaluate("after")
-            if any(turn.pattern for episode in plays["after"] for turn in episode.turns):
+            if self.learner.model.network and any(turn.pattern for episode in plays["after"] for turn in episode.turns):
                 plays["without_pattern"] = self._evaluate("without_pattern", pattern=False)
             results = self.store.results()
-            report = self._report(plays) | {"training": progress(results)}
-            write_views(self.run.path, report, self.ledger.lines, [reward for _, reward in results])
+            report = self._report(plays) | {"training": progress(results, self.setting.knows_success)}
+            write_views(self.run.path, report, self.ledger.lines, [result.reward for result in results])
             write_transcripts(
                 self.run.path, {number: self.store.numbered(number) for number in self.options.transcripts}
             )
@@ -102,19 +115,15 @@ class Trainer:
     def _advance(self, until: int) -> None:
         self.terminal.training("imitating" if until == self.warm else "learning from rewards", until - self.step)
         while self.step < until and not self._converged():
-            started, imitating = self.network.watch.lap("other"), self.step < self.warm
-            if self.step in (0, self.warm):
-                self.optimizer = self._new_optimizer(imitating)
-            if self.step == self.warm and self.options.kl:
-                self.reference = self.network.snapshot()
+            started, imitating = self.watch.lap("other"), self.step < self.warm
             episodes = self._collect(imitating)
-            self.sampler.forget()  # the backward pass needs the room
-            self.network.watch.lap("play")
+            self.learner.rest()  # the backward pass needs the room
+            self.watch.lap("play")
             with uninterrupted():
                 learned = self._imitate(episodes) if imitating else self._reinforce(episodes)
-                learned["seconds"] = self.network.watch.lap("other") - started
+                learned["seconds"] = self.watch.lap("other") - started
                 if not imitating and self.ledger.due(self.options.eval_every):
-                    learned["validation"] = self._validate()
+                    learned["validation"] = self.learner.validate(self._validate)
                 self._record("imitation" if imitating else "reward", episodes, learned)
                 if self.step % self.options.save_every == 0 or self.step == until or self._converged():
                     self._save()
@@ -140,14 +149,17 @@ class Trainer:
 
     def _explore(self, seed: str) -> list[Episode]:
         options, episodes = self.options, list[Episode]()
-        sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.min_new_tokens)
         for refill in range(1 + REFILLS * self.algorithm.refills):
             lively = sum(any(group_mean(group)) for group in self._groups(episodes))
             own = f"{seed}/refill {refill}" if refill else seed
             tasks = self.curriculum.tasks(options.tasks_per_step * options.accumulation - lively, own)
             tasks = [task for task in tasks for _ in range(options.group_size)]
-            episodes += self.batches.play(tasks, LocalPolicy(self.sampler, sampling), own)
+            episodes += self.batches.play(tasks, self.learner.explorer(), own, remind=self._sloppy())
         return episodes
+
+    def _sloppy(self) -> bool:
+        """Whether the last reward step had so many malformed actions that the reminder should come first."""
+        return self.step > self.warm and self.ledger.lines[-1].get("malformed_rate", 0) > SLOPPY
 
     def _groups(self, episodes: Sequence[Episode]) -> list[list[Episode]]:
         size = self.options.group_size
@@ -157,39 +169,14 @@ class Trainer:
         """Only on episodes that the expert solved, where the environment can tell."""
         good = [episode for episode in played(episodes) if episode.solved or not self.setting.knows_success]
         good = [episode for episode in good if not any(turn.malformed for turn in episode.turns)]
-        if good:
-            return imitate(self.network, good) | self._update()
-        if self.step + 1 == self.warm and not self.optimizer.schedule.updates:
+        if not good and self.step + 1 == self.warm and not any(_imitated(line) for line in self.ledger.lines):
             raise InputError("The expert solved no episode within the action pattern. Fix it, or pass --warm-start 0.")
-        return {"tokens": 0, "grad_norm": 0.0}
+        return self.learner.imitate(good)
 
     def _reinforce(self, episodes: Sequence[Episode]) -> Figures:
-        learned = learn(
-            self.network, self._groups(episodes), self.algorithm, self.options, self.reference, self._update
-        )
+        learned = self.learner.reinforce(self._groups(episodes))
         self.curriculum = self.curriculum.after(episodes)
-        # Small batches make the weights swing about their trend, and the mean holds still. A young run changes too
-        # fast for a long one.
-        span = min(self.options.average, max((self.step + 1 - self.warm) / 4, 1))
-        weights = self.network.weights()
-        self.average = {name: self.average.get(name, now).lerp(now, 1 / span) for name, now in weights.items()}
         return learned | {"level": self.curriculum.levels[self.curriculum.opened - 1]}
-
-    def _update(self) -> Figures:
-        figures = self.optimizer.step()
-        self.network.changed()
-        self.network.watch.lap("optimizer")
-        return figures
-
-    def _new_optimizer(self, imitating: bool) -> Optimizer:
-        """Each phase has its own: the moments of imitation say nothing about the gradients of rewards."""
-        options, weights, monitor = self.options, self.network.trainable, self.ledger.monitor
-        if not imitating:
-            return Optimizer(weights, options, options.steps * options.epochs * options.minibatches, monitor)
-        # Imitation cools down, so as not to end on its last batch's bias.
-        cooling = partial(LambdaLR, lr_lambda=lambda done: min((done + 1) / 2, 1, (self.warm - done) / COOLING))
-        options = options.model_copy(update={"learning_rate": options.warm_learning_rate, "warmup": 0})
-        return Optimizer(weights, options, self.warm, monitor, schedule=cooling)
 
     def _record(self, phase: str, episodes: Sequence[Episode], learned: Figures) -> None:
         kept, logged = played(episodes), self.ledger.due(self.options.log_every)
@@ -203,17 +190,14 @@ class Trainer:
     def _alerts(self) -> list[dict[str, str]]:
         return alerts(self.ledger.lines) + self.ledger.monitor.alerts
 
-    def _validate(self) -> Figures:
-        """Of the weights that would be the result. The tasks are never the verdict's, even on the same split."""
-        with self.network.using(self.average):
-            episodes = self._play("validation", f"{self.options.seed}/choice", lambda episode: None)
+    def _validate(self) -> tuple[float, Figures]:
+        """The tasks are never the verdict's, even on the same split."""
+        episodes = self._play("validation", f"{self.options.seed}/choice", lambda episode: None)
         self.store.add("validation", self.step + 1, episodes)
         whole = summarize(episodes, self.setting.knows_success)
         figures = {key: whole[key] for key in ("success", "reward")}
-        merit = figures["success" if self.setting.knows_success else "reward"]
-        self.ledger.validated(-merit, figures, lambda: self.average, self.optimizer)
-        self.network.watch.lap("validation")
-        return figures
+        self.watch.lap("validation")
+        return figures["success" if self.setting.knows_success else "reward"], figures
 
     def _evaluate(self, phase: str, pattern: bool = True) -> list[Episode]:
         """On the same held-out tasks every time. A resumed run finds earlier evaluations in the store."""
@@ -226,17 +210,16 @@ class Trainer:
             watch = self.terminal.evaluating(phase, options.eval_episodes)
             episodes = self._play(options.split, str(options.seed), watch, pattern)
             self.store.add(phase, step, episodes)
-            self.network.watch.lap("evaluation")
+            self.watch.lap("evaluation")
         self.terminal.evaluation(phase, summarize(episodes, self.setting.knows_success))
         return episodes
 
     def _play(self, split: Split, seed: str, watch: Watcher, pattern: bool = True) -> list[Episode]:
         """Greedy play."""
         tasks = draw_tasks(self.options.eval_episodes, split, self.setting.levels, seed)
-        policy = LocalPolicy(self.sampler, Sampling(self.options.max_new_tokens), pattern)
-        self.sampler.forget()  # what is cached changes the batches, and so the rounding
-        episodes = self.setting.arena.play(tasks, policy, seed, watch)
-        self.sampler.forget()
+        self.learner.rest()  # what is cached changes the batches, and so the rounding
+        episodes = self.setting.arena.play(tasks, self.learner.greedy(pattern), seed, watch)
+        self.learner.rest()
         if error := outage(episodes):
             raise error
         return episodes
@@ -258,22 +241,14 @@ class Trainer:
         )
 
     def _save(self) -> None:
-        state = {"opened": self.curriculum.opened, "recent": list(self.curriculum.recent)}
-        tensors = {"weights": self.network.weights(), "average": self.average, "reference": self.reference}
-        self.ledger.save(self.optimizer, tensors, state)
+        self.learner.save({"opened": self.curriculum.opened, "recent": list(self.curriculum.recent)})
 
     def _restore(self) -> None:
-        self.optimizer = self._new_optimizer(imitating=self.step < self.warm)
-        if not (checkpoint := self.ledger.hand_over()):
-            return
-        if checkpoint.step > self.total:
-            raise InputError(f"The run has taken {checkpoint.step - self.warm} reward steps. --steps is the total.")
-        self.network.assign(checkpoint.tensors["weights"])
-        self.optimizer.restore(checkpoint.tensors["optimizer"])
-        self.reference = dict(checkpoint.tensors.get("reference", {}))
-        if average := checkpoint.tensors.get("average"):
-            self.average = {name: average[name].to(weight) for name, weight in self.network.weights().items()}
-        self.curriculum = replace(self.curriculum, **{key: checkpoint.state[key] for key in ("opened", "recent")})
+        if checkpoint := self.ledger.hand_over():
+            if checkpoint.step > self.total:
+                raise InputError(f"The run has taken {self.step - self.warm} reward steps. --steps is the total.")
+            self.curriculum = replace(self.curriculum, **{key: checkpoint.state[key] for key in ("opened", "recent")})
+        self.learner.restore(self.ledger, checkpoint)
 
     @contextmanager
     def _saving_on_interrupt(self) -> Iterator[None]:
@@ -283,3 +258,7 @@ class Trainer:
             with uninterrupted():
                 self._save()
             raise stopped(self.run, self.ledger.saved) from None
+
+
+def _imitated(line: Figures) -> bool:
+    return bool(line.get("tokens") or line.get("remembered"))

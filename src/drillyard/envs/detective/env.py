@@ -82,7 +82,7 @@ class Detective(Env):
         """One action of the detective. `answer` is the culprit's own, where the agent plays that."""
         case, (verb, subject, question) = self._case, actions.parse(action)
         if verb == "accuse":
-            right, founded = subject == case.culprit, self._founded()
+            right, founded = subject == case.culprit, self._founded(subject)
             rewards = {"verdict": VERDICT if right else -VERDICT, "haste": 0.0 if founded else -HASTE_COST}
             return Step(f"It was {case.culprit}.", rewards, done=True, solved=right, info=self._info(subject))
         fact = (subject, topic_of(question))
@@ -98,10 +98,10 @@ class Detective(Env):
             reply, {"clues": clues, "turn_cost": -TURN_COST, "repeated": -REPEAT_COST * (not new)}, info=self._info()
         )
 
-    def _founded(self) -> bool:
-        """All of the logs, and the alibis of all suspects but one, can be enough."""
-        missing = self._clues - self._learned
-        return len(missing) <= 1 and all(topic for _, topic in missing)
+    def _founded(self, accused: str) -> bool:
+        """All of the logs can be enough, with the alibi of the accused or those of all the others."""
+        missing = {subject for subject, _ in self._clues - self._learned}
+        return missing == {accused} or missing <= set(self._case.suspects) - {accused}
 
     async def _speak(self, name: str, question: str) -> str:
         """A model is told only the line to deliver, so a brief that it repeats gives nothing away."""

@@ -1,0 +1,1 @@
+"""Code repair: read the failing tests, and fix the Python."""

@@ -1,0 +1,1 @@
+"""Environments that another program serves."""

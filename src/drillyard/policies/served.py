@@ -1,0 +1,114 @@
+"""A model behind a server. A fault there stops the work: every reply so far is on disk, so nothing is lost."""
+
+import hashlib
+import json
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import count
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any, TypeVar
+
+from drillyard.errors import DrillyardError, InputError, Unavailable
+from drillyard.options import ReplyOptions
+from drillyard.policies.base import Policy, View
+from drillyard.policies.services import find_service
+from drillyard.records import Prompt, Reply, Sampling
+from drillyard.web import Refused
+
+T = TypeVar("T")
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0  # seconds before a retry
+TOO_LONG = re.compile(r"(?i)context.(length|size|window)|prompt (is )?too long")
+
+
+class Served:
+    def __init__(self, name: str, options: ReplyOptions) -> None:
+        self._name, self._options, self._service = name, options, find_service(name, options)
+        self._identity = [self._service.site.url, self._patiently(self._identify)]
+        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        self._file = Path(options.cache_dir or f"{home}/drillyard").expanduser() / "replies.db"
+        if options.reply_cache:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.touch(0o600)
+        self._cached("CREATE TABLE IF NOT EXISTS replies (request TEXT PRIMARY KEY, reply TEXT)")
+
+    def policy(self, sampling: Sampling, pattern: bool = True) -> Policy:
+        """No action pattern reaches a server."""
+
+        def policy(views: Sequence[View]) -> list[Reply]:
+            seeds = [view.rng.randrange(2**31) if sampling.temperature else 0 for view in views]
+            with ThreadPool(self._options.concurrency) as pool:
+                return list(pool.imap(lambda job: self._reply(*job, sampling), zip(views, seeds, strict=True)))
+
+        return policy
+
+    def _reply(self, view: View, seed: int, sampling: Sampling) -> Reply:
+        """The server says whether a prompt fits. Old turns go whole until it does."""
+        episode = view.episode
+        for dropped in range(episode.dropped, max(len(episode.turns), 1)):
+            request = self._service.request(episode.messages(dropped), sampling, seed)
+            key = hashlib.sha256(json.dumps([self._identity, request], sort_keys=True).encode()).hexdigest()
+            if row := self._cached("SELECT reply FROM replies WHERE request = ?", key):
+                reply = json.loads(row[0])
+            elif reply := self._patiently(partial(self._complete, request)):
+                self._cached("INSERT OR IGNORE INTO replies VALUES (?, ?)", key, json.dumps(reply))
+            if reply:
+                return Reply(reply[0], reply[1], Prompt("", (), dropped) if dropped else None)
+        raise InputError(
+            f"The system prompt, the task and the latest turn do not fit the context of {self._name}. "
+            "Shorten them, or raise the context: --context for Ollama, and otherwise the server's own setting."
+        )
+
+    def _identify(self) -> object:
+        try:
+            return self._service.identify()
+        except (LookupError, TypeError, AttributeError):
+            raise Unavailable(f"{self._service.site.url} sent something that is not a list of models") from None
+
+    def _complete(self, request: dict[str, Any]) -> tuple[str, bool] | None:
+        site = self._service.site
+        try:
+            answer = site.ask(self._service.path, request)
+        except Refused as refusal:
+            if TOO_LONG.search(refusal.text):
+                return None
+            raise
+        try:
+            return self._service.read(answer)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            said = site.scrubbed(json.dumps(answer).encode())[:200]
+            raise Unavailable(f"{site.url} sent something that is not a reply: {said}") from None
+
+    def _patiently(self, job: Callable[[], T]) -> T:
+        for attempt in count():
+            try:
+                return job()
+            except Unavailable as fault:
+                status, pause = (fault.status, fault.pause) if isinstance(fault, Refused) else (500, 0.0)
+                if status in (401, 403):  # its text may hold part of the key
+                    raise InputError(
+                        f"The server of {self._name} wants a valid key ({status}). Set DRILLYARD_API_KEY, or for the "
+                        "maker's own host OPENAI_API_KEY or OLLAMA_API_KEY."
+                    ) from None
+                if status < 500 and status not in (408, 429):
+                    raise InputError(f"{fault}. {self._service.advice * (status == 404)}".rstrip()) from None
+                if attempt == self._options.retries:
+                    raise DrillyardError(
+                        f"{fault}. Gave up after {attempt} retries: check the server, or raise --request-timeout."
+                    ) from None
+                time.sleep(min(max(FIRST_PAUSE * 2**attempt, pause), LONGEST_PAUSE))
+        raise AssertionError
+
+    def _cached(self, statement: str, *values: str) -> Any:
+        if not self._options.reply_cache:
+            return None
+        try:
+            with closing(sqlite3.connect(self._file, timeout=60)) as connection, connection:
+                return connection.execute(statement, values).fetchone()
+        except sqlite3.Error as error:
+            raise DrillyardError(f"{self._file} failed: {error}. Remove it, or pass --no-reply-cache.") from None

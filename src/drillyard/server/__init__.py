@@ -1,0 +1,1 @@
+"""Environments for other programs, over the network."""

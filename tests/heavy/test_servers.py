@@ -1,0 +1,175 @@
+"""Against other people's servers, on loopback. `.ci/full` puts `ollama` and `llama-server` on the path, and names the
+Python that has `openenv` in OPENENV_PYTHON."""
+
+import json
+import os
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import httpx2
+import pytest
+from huggingface_hub import snapshot_download
+from servers import serving
+from toys import GUESS
+
+import drillyard
+from drillyard import InputError
+
+CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
+
+
+@contextmanager
+def running(command, page, **variables):
+    """`{port}` in the command and the variables is a free one. Yields the URL once `page` answers."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    variables = os.environ | {name: str(value).format(port=port) for name, value in variables.items()}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([str(part).format(port=port) for part in command], env=variables, **quiet) as process:
+        try:
+            while process.poll() is None:
+                with suppress(httpx2.TransportError):
+                    if httpx2.get(f"http://127.0.0.1:{port}{page}").is_success:
+                        break
+                time.sleep(0.2)
+            assert process.poll() is None
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """Its URL, and the GGUF file that it made of SmolLM2."""
+    home = tmp_path_factory.mktemp("ollama")
+    snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.safetensors", "*.json"], local_dir=home / "in"
+    )
+    (home / "Modelfile").write_text(f'FROM {home}/in\nTEMPLATE """{CHATML}"""\nPARAMETER stop <|im_end|>\n')
+    with running(["ollama", "serve"], "/", OLLAMA_HOST="127.0.0.1:{port}", HOME=home, OLLAMA_NO_CLOUD=1) as url:
+        variables = os.environ | {"OLLAMA_HOST": url, "HOME": str(home)}
+        subprocess.run(["ollama", "create", "smol"], cwd=home, env=variables, check=True, capture_output=True)
+        yield url, max((home / ".ollama/models/blobs").iterdir(), key=lambda file: file.stat().st_size)
+
+
+@pytest.fixture(scope="module", params=["ollama", "llama.cpp"])
+def served(request, ollama):
+    if request.param == "ollama":
+        yield f"ollama:smol@{ollama[0]}"
+        return
+    command = [
+        "llama-server",
+        "-m",
+        ollama[1],
+        "--port",
+        "{port}",
+        "-c",
+        "1024",
+        "-np",
+        "2",
+        "--chat-template",
+        "chatml",
+    ]
+    with running(command, "/health") as url:
+        yield f"openai:smol@{url}/v1"
+
+
+def replies():
+    with (
+        suppress(sqlite3.Error),
+        closing(sqlite3.connect(Path(os.environ["XDG_CACHE_HOME"], "drillyard/replies.db"))) as db,
+    ):
+        return dict(db.execute("SELECT * FROM replies"))
+    return {}
+
+
+def killed(arguments, when):
+    with subprocess.Popen([sys.executable, "-m", "drillyard", *arguments], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not when():
+            time.sleep(0.02)
+        process.kill()
+    assert process.returncode == -9
+
+
+def test_it_answers_and_sampling_explores(served):
+    assert "Paris" in drillyard.load(served, max_new_tokens=16).reply("What is the capital of France?")["content"]
+    speaker = drillyard.load(served, temperature=1, max_new_tokens=8)
+    assert len({speaker.reply("Tell a story.")["content"] for _ in range(4)}) > 1
+
+
+def test_a_long_prompt_is_never_cut(served):
+    with pytest.raises(InputError, match="do not fit"):
+        drillyard.load(served, context=512).reply("one two three " * 400)
+
+
+def test_an_evaluation_is_killed_and_resumes(served, tmp_path):
+    sizes = ["--episodes=12", "--temperature=1", "--max-new-tokens=6", f"--out={tmp_path}/run"]
+    killed(["eval", GUESS, f"--policy={served}", *sizes], lambda: len(replies()) >= 10)
+    before, figures = replies(), drillyard.resume(tmp_path / "run")
+    assert before.items() < replies().items() and len(replies()) == round(figures["turns"] * 12)
+
+
+def test_memory_training_is_killed_and_resumes(ollama, tmp_path):
+    sizes = ["--steps=4", "--tasks-per-step=2", "--eval-episodes=2", "--warm-start=1", "--save-every=1", "--recall=1"]
+    arguments = ["train", "devops", f"--model=ollama:smol@{ollama[0]}", "--level=1", "--max-new-tokens=12", *sizes]
+    killed([*arguments, f"--out={tmp_path}/run"], (tmp_path / "run/checkpoints/step-000002.safetensors").exists)
+    report = drillyard.resume(tmp_path / "run")
+    assert (report["steps"], report["training"]["episodes"]) == (4, 8)
+    assert len(json.loads((tmp_path / "run/memory.json").read_text())["memory"]["entries"]) >= 16
+
+
+CLIENT = """
+import sys
+from openenv import GenericEnvClient
+
+with GenericEnvClient(base_url=sys.argv[1]).sync() as env:
+    assert env.reset(seed=3).observation["text"] == "Your guess?"
+    guess, stride = 5, 2
+    while not (result := env.step({"text": str(guess)})).done:
+        guess, stride = guess + stride * (1 if result.observation["text"] == "Higher." else -1), 1
+    assert result.reward == 1 and result.observation["solved"] and env.state()["step_count"] > 0
+"""
+SERVER = """
+import random, sys, uvicorn
+from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+
+class Say(Action):
+    word: str
+
+class Heard(Observation):
+    prompt: str
+
+class Letters(Environment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def reset(self, seed=None, **_):
+        return Heard(prompt=f"Say something {random.Random(seed).randrange(3)}")
+
+    def step(self, action, **_):
+        return Heard(prompt="Thanks", reward=sum(map(str.islower, action.word)) / 8, done=True)
+
+    state = State()
+
+app = create_fastapi_app(Letters, Say, Heard, max_concurrent_envs=int(sys.argv[2]))
+uvicorn.run(app, port=int(sys.argv[1]))
+"""
+
+
+def test_openenvs_client_plays_our_server():
+    with serving(GUESS) as url:
+        subprocess.run([os.environ["OPENENV_PYTHON"], "-c", CLIENT, url], check=True)
+
+
+@pytest.mark.parametrize("capacity", [1, 6])
+def test_we_train_against_openenvs_server(capacity, quick, tmp_path):
+    (tmp_path / "letters.py").write_text(SERVER)
+    with running([os.environ["OPENENV_PYTHON"], tmp_path / "letters.py", "{port}", capacity], "/health") as url:
+        assert drillyard.make(url).defaults["parallel"] == capacity
+        report = drillyard.train(url, **quick | {"steps": 15})
+    assert report["after"]["success"] is None and "unavailable" not in report["training"]["outcomes"]
+    assert report["training"]["last_reward"] > report["training"]["first_reward"]
