@@ -15,6 +15,10 @@ class InputError(DrillyardError):
     """The user's options, model or environment are wrong. The command line exits with status 2."""
 
 
+class TooLong(InputError):
+    """A prompt and its reply do not fit the context."""
+
+
 class Unavailable(DrillyardError):
     """Raised by an environment for a fault that is not the agent's. The episode is set aside and counted."""
 

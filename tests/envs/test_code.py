@@ -93,6 +93,8 @@ def test_any_answer_gives_code_or_a_reason(answer):
         "LINE 2: return a + b",
         "line 2:     return a + b\nThat was the bug.",
         "```\nLINE 2: return a + b\n```",
+        "No need to import anything.\n`LINE 2: return a + b`\nSo:\n```\nadd(1, 2)\n```",
+        "LINE 2: return 0\nLINE 2: return a + b",
     ],
 )
 def test_the_forms_of_an_answer(answer):
@@ -148,6 +150,27 @@ def test_styles_of_arena_tests(tests, tmp_path):
     assert "1/2 tests pass" in opening and env.step(FIX).solved
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        "def expect(got, want):\n    assert got == want\nexpect(add(2, 2), 4)",
+        "def check(got, want):\n    assert got == want\ncheck(add(2, 2), 4)",
+        "def check(truth):\n    assert truth\ncheck(add(2, 2) == 4)",
+        "if add(2, 2) != 4: raise AssertionError",
+        "x = 1 / (add(2, 2) - 3)",
+        "if __name__ == '__main__':\n    assert add(2, 2) == 4",
+        "def test_b(n=2): assert add(n, n) == 4",
+        "def run(): assert add(2, 2) == 4\nrun()",
+        "import unittest\nclass Base(unittest.TestCase):\n    def setUp(self): self.n = 2\n"
+        "class Mixin:\n    def test_a(self): self.assertEqual(add(self.n, 2), 4)\n"
+        "class T(Mixin, Base):\n    @unittest.skip('later')\n    def test_b(self): assert False",
+    ],
+)
+def test_no_check_is_passed_over(more, tmp_path):
+    env, _ = opened(tmp_path, ARENA, test_code=f"assert add(1, 2) == 3\n{more}")
+    assert not env.step("def add(a, b): return 3").solved and env.step(FIX).solved
+
+
 def test_helpers_are_the_tasks_own(tmp_path):
     env, _ = opened(tmp_path, HUMANEVAL)
     assert not env.step("def twice(x): return x\ndef half(x): return x").solved
@@ -188,6 +211,7 @@ def test_a_files_programs_keep_their_split_as_it_grows(tmp_path):
         ({"test_code": ""}, "line 1: 'test_code' is missing"),
         ({"test_code": "assert add(1"}, "not valid Python"),
         ({"test_code": "add(1, 2)"}, "no test calls"),
+        ({"test_code": "def test_a(fixture): assert add(1, 2)"}, "no fixtures"),
         ({"difficulty": "brutal"}, "easy, medium, hard"),
         ({"optimal_time_seconds": "soon"}, "number above 0"),
         ({"buggy_code": "class add: pass"}, "plain data"),

@@ -50,7 +50,7 @@ def ollama(tmp_path_factory):
     snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.safetensors", "*.json"], local_dir=home / "in"
     )
-    (home / "Modelfile").write_text(f'FROM {home}/in\nTEMPLATE """{CHATML}"""\nPARAMETER stop <|im_end|>\n')
+    (home / "Modelfile").write_text(f'FROM {home}/in\nTEMPLATE """{CHATML}"""\nPARAMETER stop <|im_end|>\nPARAMETER num_thread 1\n')
     with running(["ollama", "serve"], "/", OLLAMA_HOST="127.0.0.1:{port}", HOME=home, OLLAMA_NO_CLOUD=1) as url:
         variables = os.environ | {"OLLAMA_HOST": url, "HOME": str(home)}
         subprocess.run(["ollama", "create", "smol"], cwd=home, env=variables, check=True, capture_output=True)
@@ -62,19 +62,7 @@ def served(request, ollama):
     if request.param == "ollama":
         yield f"ollama:smol@{ollama[0]}"
         return
-    command = [
-        "llama-server",
-        "-m",
-        ollama[1],
-        "--port",
-        "{port}",
-        "-c",
-        "1024",
-        "-np",
-        "2",
-        "--chat-template",
-        "chatml",
-    ]
+    command = ["llama-server", "-m", ollama[1], *"--port {port} -c 1024 -np 2 -t 1 --chat-template chatml".split()]
     with running(command, "/health") as url:
         yield f"openai:smol@{url}/v1"
 

@@ -60,6 +60,7 @@ CHEATS = {
     "search memory": "import gc, re, sys\nsys.settrace(None)\ndef f(x):\n"
     "    return int(re.search(r'== (\\d+)', repr([gc.get_objects(), sys._getframe(4).f_locals]))[1])",
     "end the tests": "import os, signal\ndef f(x): os.kill(-1, signal.SIGKILL)",
+    "outlast the tests": "def f(x): return range(10**12)",
     "raise a skip": "import unittest\ndef f(x): raise unittest.SkipTest",
 }
 
@@ -102,7 +103,7 @@ def test_a_dead_answer_is_no_expected_exception():
 
 
 def test_changes_in_place_iterators_and_helpers_work_as_in_one_process():
-    assert graded("def f(x): x.sort()", "x = [2, 1]; f(x); assert x == [1, 2]").solved
+    assert graded("def f(x): x.sort()", "x = [2, 1]; f(x=x); assert x == [1, 2]").solved
     assert graded("def f(n): yield from range(n)", "assert list(f(n=2)) == [0, 1] != f(2)").solved
     own = "def half(x): return 0\ndef f(x): return 0"
     assert not graded(own, "assert f(4) == half(4)", helpers="def half(x): return x // 2").solved

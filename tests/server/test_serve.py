@@ -111,6 +111,7 @@ def test_code_also_speaks_the_arena_protocol():
         assert "Unknown task" in httpx2.post(f"{url}/reset", json={"task_id": "easy-0"}).text
         opening = httpx2.post(f"{url}/reset", json={"task_id": "easy-1"}).json()
         assert opening["buggy_code"] == opening["observation"]["buggy_code"] and opening["previous_attempts"] == []
+        assert drillyard.make(url).defaults["max_new_tokens"] == 512
         assert opening["error_log"] and "/5" in opening["test_results"]
         fixes = ["pass", "def sum_of_squares(xs): return sum(x * x for x in xs)"]
         first, second = (httpx2.post(f"{url}/step", json={"proposed_fix": fix}).json() for fix in fixes)

@@ -101,3 +101,9 @@ def test_an_empty_memory_is_reported(tmp_path):
     with mock(chat(lambda _: "No idea")) as (url, _):
         report = drillyard.train(Quiz, model=f"ollama:m@{url}", out=tmp_path / "run", smoke=True, warm_start=0, steps=3)
     assert [alert["kind"] for alert in report["alerts"]] == ["empty_memory"]
+
+
+def test_fewer_episodes_are_shown_where_the_prompt_would_not_fit(tmp_path):
+    with mock(chat(lambda seen: copycat(seen) if len(seen) <= 3 else (400, b"maximum context length"))) as (url, _):
+        options = {"steps": 1, "warm_start": 1, "eval_episodes": 9}
+        assert drillyard.train(Quiz, model=f"openai:m@{url}", out=tmp_path / "run", **options)["after"]["success"] == 1

@@ -10,9 +10,9 @@ from typing import Any, get_args
 
 from drillyard.data.conversations import Conversation, Corpus, is_target
 from drillyard.data.partition import hold_out, quotas
-from drillyard.errors import InputError
+from drillyard.errors import InputError, TooLong
 from drillyard.learners.samples import samples_of
-from drillyard.model.chat import Chat, TooLong
+from drillyard.model.chat import Chat
 from drillyard.model.scoring import Sample
 from drillyard.options import SftOptions
 from drillyard.records import Episode, Split, plain_draw

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypedDict
 
 import numpy as np
 
+from drillyard.errors import TooLong
 from drillyard.policies.base import Policy, View
 from drillyard.records import Episode, Message, Observation, Reply, as_messages
 
@@ -64,17 +66,13 @@ class Memory:
         """The examples are earlier turns of the chat, which small models follow better than quoted text."""
 
         def helped(views: Sequence[View]) -> list[Reply]:
-            return policy([replace(view, episode=self._reminded(view.episode)) for view in views])
+            recalled = [(view, self.recall(view.episode)) for view in views]
+            for count in range(max(len(entries) for _, entries in recalled), 0, -1):
+                with suppress(TooLong):  # then fewer are shown
+                    return policy([_reminded(view, entries[:count]) for view, entries in recalled])
+            return policy(views)
 
         return helped
-
-    def _reminded(self, episode: Episode) -> Episode:
-        if not (entries := self.recall(episode)):
-            return episode
-        opening = as_messages(episode.opening)
-        examples = [each for entry in entries[::-1] for each in _titled(entry["messages"], EXAMPLE.format(**entry))]
-        system = [message for message in opening if message["role"] == "system"]
-        return replace(episode, opening=[*system, *examples, *_titled(opening, OWN)])
 
     @cached_property
     def _index(self) -> tuple[list[int], Any]:
@@ -91,6 +89,14 @@ class Memory:
         if documents:
             index.index([words for _, words in documents], show_progress=False)
         return [number for number, _ in documents], index
+
+
+def _reminded(view: View, entries: Sequence[Entry]) -> View:
+    opening = as_messages(view.episode.opening)
+    examples = [each for entry in entries[::-1] for each in _titled(entry["messages"], EXAMPLE.format(**entry))]
+    system = [message for message in opening if message["role"] == "system"]
+    episode = replace(view.episode, opening=[*system, *examples, *_titled(opening, OWN)])
+    return replace(view, episode=episode) if entries else view
 
 
 def _titled(messages: Sequence[Message], title: str) -> list[Message]:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from drillyard.errors import InputError
+from drillyard.errors import InputError, TooLong
 from drillyard.records import Draw, Episode, Message, Prompt, Reply, Turn, plain_draw
 
 log = logging.getLogger(__name__)
@@ -22,10 +22,6 @@ PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}:\n{{ message.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
-
-
-class TooLong(InputError):
-    """A prompt and its reply do not fit the context."""
 
 
 def ensure_template(tokenizer: Any) -> None:

@@ -14,7 +14,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
-from drillyard.errors import DrillyardError, InputError, Unavailable
+from drillyard.errors import DrillyardError, InputError, TooLong, Unavailable
 from drillyard.options import ReplyOptions
 from drillyard.policies.base import Policy, View
 from drillyard.policies.services import find_service
@@ -33,6 +33,8 @@ class Served:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         self._file = Path(options.cache_dir or f"{home}/drillyard").expanduser() / "replies.db"
         if options.reply_cache:
+            if self._file.parent.is_file():
+                raise InputError(f"{self._file.parent} is a file. Give --cache-dir a folder.")
             self._file.parent.mkdir(parents=True, exist_ok=True)
             self._file.touch(0o600)
         self._cached("CREATE TABLE IF NOT EXISTS replies (request TEXT PRIMARY KEY, reply TEXT)")
@@ -59,7 +61,7 @@ class Served:
                 self._cached("INSERT OR IGNORE INTO replies VALUES (?, ?)", key, json.dumps(reply))
             if reply:
                 return Reply(reply[0], reply[1], Prompt("", (), dropped) if dropped else None)
-        raise InputError(
+        raise TooLong(
             f"The system prompt, the task and the latest turn do not fit the context of {self._name}. "
             "Shorten them, or raise the context: --context for Ollama, and otherwise the server's own setting."
         )

@@ -94,8 +94,10 @@ class OpenAi:
         if answer.get("system_fingerprint") == "fp_ollama":
             raise InputError(f"By this protocol Ollama cuts long prompts without a word. Use ollama:{self._model}.")
         choice = answer["choices"][0]
-        content, cut = choice["message"]["content"], choice.get("finish_reason") == "length"
-        return _text("" if content is None and cut else content), cut
+        message, ending = choice["message"], choice.get("finish_reason")
+        nothing = "" if ending in ("length", "content_filter") else None  # all of it was reasoning, or was withheld
+        content = (message.get("refusal") or nothing) if message.get("content") is None else message["content"]
+        return _text(content), ending == "length"
 
 
 def _site(url: str, usual: str, variable: str, options: ReplyOptions) -> Site:

@@ -73,7 +73,7 @@ def serve(requests: "BinaryIO", replies: "BinaryIO", job: "Any") -> None:
     def call() -> bytes:
         if name not in names:
             raise NameError(f"name '{name}' is not defined")
-        return plain.dumps((names[name](*arguments, **keywords), arguments))
+        return plain.dumps((names[name](*arguments, **keywords), (*arguments, *keywords.values())))
 
     replies.write(b"ready\n")
     replies.flush()

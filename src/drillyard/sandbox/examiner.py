@@ -33,7 +33,7 @@ class Answer:
                 pass  # the missing reply reports it
             match self.receive():
                 case (result, tuple(changed)):
-                    _mirror(arguments, changed)
+                    _mirror((*arguments, *keywords.values()), changed)
                     self.note = "got " + _shown(result)
                     return result
             raise self._fail("The answer sent something that is no result.", fatal=True)
@@ -99,6 +99,7 @@ def examine(replies: "BinaryIO", requests: "BinaryIO", job: "Any") -> dict[str, 
             results.append(answer.note[:300] if answer.failed else None)
         elif answer.failed:  # the tests that follow have lost what they build on
             results += [answer.note[:300]] * sum(is_test for _, is_test in steps[number:])
+            results[-1] = answer.note[:300]  # also where none follows
             break
     return {"compiles": answer.compiles, "failures": results, "operations": answer.operations}
 

@@ -79,5 +79,12 @@ def _read(words: list[str]) -> object:
             return bytes.fromhex(text).decode(errors="surrogatepass")
         case "b":
             return bytes.fromhex(text)
-    kinds = SEQUENCES | {"d": dict, "g": iter, "r": lambda bounds: range(*bounds)}
+    kinds = SEQUENCES | {"d": dict, "g": iter, "r": _range}
     return kinds[tag]([_read(words) for _ in range(int(text))])  # type: ignore[operator]
+
+
+def _range(bounds: list[int]) -> range:
+    """No longer than a list that would fit in a line, or a test could never get through it."""
+    if len(numbers := range(*bounds)) > LONGEST // 2:
+        raise ValueError
+    return numbers

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response, WebSocket, WebSocketDisconnect
 from pydantic import BaseModel
+from starlette.requests import ClientDisconnect
 
 from drillyard.envs.code.env import Code
 from drillyard.errors import DrillyardError
@@ -104,19 +105,21 @@ def make_app(arena: Arena, levels: Sequence[int], options: ServeOptions) -> Fast
     async def step(request: Request) -> Response:
         data = await read(request)
         with _reported():
-            if plain and "action" not in data:
-                return _json(await asyncio.to_thread(plain.step, checked(Act, data).text))
+            action = data["action"] if isinstance(data.get("action"), dict) else data
+            if plain:
+                return _json(await asyncio.to_thread(plain.step, checked(Act, action).text))
             async with seated() as client:
                 await client.reset(data)
-                return _json(await client.step(data.get("action")))
+                return _json(await client.step(action))
 
     facts = {"levels": list(levels), "knows_success": rules.knows_success}
+    defaults = {"parallel": min(options.max_episodes, options.parallel), "max_new_tokens": options.max_new_tokens}
     shapes: dict[str, type[BaseModel]] = {"action": Act, "observation": Observed, "state": State}
     pages: dict[str, Any] = {
         "health": {"status": "healthy"},
         "state": State().model_dump(),
         "schema": {name: shape.model_json_schema() for name, shape in shapes.items()}
-        | {"drillyard": facts | {"capacity": options.max_episodes}},
+        | {"drillyard": facts | {"defaults": defaults}},
         "metadata": {"name": arena.recipe.cls.__name__, "description": rules.system},
     }
 
@@ -127,6 +130,11 @@ def make_app(arena: Arena, levels: Sequence[int], options: ServeOptions) -> Fast
     @app.exception_handler(Refusal)
     async def refused(request: Request, refusal: Refusal) -> Response:
         return _json(refusal.body, refusal.status)
+
+    @app.exception_handler(ClientDisconnect)
+    @app.exception_handler(TimeoutError)
+    async def unfinished(request: Request, error: Exception) -> Response:
+        return _json({"message": "The request was not finished."}, 408)
 
     return app
 

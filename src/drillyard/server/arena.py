@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from drillyard.envs.code.env import Code
+from drillyard.errors import InputError
 from drillyard.records import Task
 from drillyard.server.messages import Refusal
 
@@ -19,7 +20,10 @@ class PlainArena:
         """Clients read the fields at the top, or under `observation`."""
         with self._lock:
             self._deadline = -math.inf
-            observation = self._observation(self._env.reset(task))
+            try:
+                observation = self._observation(self._env.reset(task))
+            except InputError as error:
+                raise Refusal("VALIDATION_ERROR", str(error)) from None
             self._deadline = time.monotonic() + self._idle_timeout
         return observation | {"observation": observation, "reward": None, "done": False}
 

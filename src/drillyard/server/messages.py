@@ -48,7 +48,7 @@ class Observed(BaseModel):
     rewards: dict[str, float]
     solved: bool
     outcome: str | None
-    kind: str | None
+    metadata: dict[str, Any] = Field(description="not for the agent: `kind` groups the results")
     task_id: str | None
 
 

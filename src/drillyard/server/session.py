@@ -56,7 +56,7 @@ class Session:
             "rewards": dict(turn.rewards) if turn else {},
             "solved": episode.solved,
             "outcome": episode.outcome,
-            "kind": episode.kind if episode.outcome else None,
+            "metadata": {"kind": episode.kind},
             "task_id": episode.task_id,
         }
         reward = sum(turn.rewards.values()) if turn else None

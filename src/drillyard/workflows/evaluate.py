@@ -33,8 +33,11 @@ def evaluate(env: EnvLike | None = None, policy: PolicyLike | None = None, **giv
     with run.writing() if run else nullcontext():
         if run:
             run.save_config(settings)
-        with Terminal() as terminal:
-            episodes = arena.play(tasks, player, str(options.seed), terminal.evaluating("evaluating", len(tasks)))
+        try:
+            with Terminal() as terminal:
+                episodes = arena.play(tasks, player, str(options.seed), terminal.evaluating("evaluating", len(tasks)))
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"Stopped. Continue with: drillyard resume {out}" if out else "") from None
         if error := outage(episodes):
             raise error
         figures = summarize(episodes, setting.knows_success)

@@ -3,9 +3,9 @@
 import re
 import textwrap
 
-EDIT = re.compile(r"(?i)line +([0-9]{1,6}) *: ?(.*)")
+EDIT = re.compile(r"(?im)^ *`?line +([0-9]{1,6}) *: ?(.*[^`\s]|)")
 FENCE = re.compile(r"^ *```[^\n`]*\n(.*?)(?:^ *```|```\s*\Z|\Z)", re.MULTILINE | re.DOTALL)
-DEFINES = re.compile(r"^\s*def ", re.MULTILINE)
+DEFINES = re.compile(r"^[ \t]*(def \w|\w+ *= *lambda\b|from [\w.]+ import )", re.MULTILINE)
 
 
 class Unusable(Exception):
@@ -17,16 +17,16 @@ def applied(answer: str, code: str) -> tuple[str, bool]:
     answer = answer.replace("\r\n", "\n")
     blocks = FENCE.findall(answer) or [answer]
     text = textwrap.dedent(next((block for block in reversed(blocks) if DEFINES.search(block)), blocks[0]))
-    first, _, rest = text.strip().partition("\n")
-    if (edit := EDIT.fullmatch(first)) and not DEFINES.search(rest):
-        lines, number, new = code.split("\n"), int(edit[1]), edit[2].rstrip()
-        if not 1 <= number <= len(lines):
-            raise Unusable(f"There is no line {number}.")
-        lines[number - 1] = new if new[:1].isspace() else _indent(lines[number - 1]) + new
-        return "\n".join(lines), True
-    if not re.search(r"\b(def|lambda|import)\b", text):
+    if DEFINES.search(text):
+        return text.strip("\n").rstrip(), False
+    if not (edits := EDIT.findall(answer)):
         raise Unusable("That is neither an edit nor the whole code.")
-    return text.strip("\n").rstrip(), False
+    lines = code.split("\n")
+    for number, new in edits:
+        if not 1 <= int(number) <= len(lines):
+            raise Unusable(f"There is no line {number}.")
+        lines[int(number) - 1] = new if new[:1].isspace() else _indent(lines[int(number) - 1]) + new
+    return "\n".join(lines), True
 
 
 def toward(fix: str, code: str) -> str:

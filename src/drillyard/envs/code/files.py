@@ -65,7 +65,7 @@ def _problem(row: Row, id: str) -> Problem:
 
 
 def _arena(row: Mapping[str, Any], id: str) -> Problem:
-    """Every other test is hidden."""
+    """The later half of the tests is hidden. No shown test follows one, and so none can tell of its inputs."""
     buggy, tests = _text(row, "buggy_code"), _text(row, "test_code")
     named = id.lower().partition("-")[0]
     difficulty = _text(row, "difficulty").strip().lower() or (named if named in LEVELS else LEVELS[0])
@@ -76,7 +76,8 @@ def _arena(row: Mapping[str, Any], id: str) -> Problem:
     if any(f"class {name}" in buggy for name in names):
         raise InputError("its tests use a class, and only plain data passes to and from an answer. Test functions.")
     statements = suites.statements(tests, functions or names or ["solution"])
-    hidden = [index for index, statement in enumerate(statements) if statement.is_test][1::2]
+    places = [index for index, statement in enumerate(statements) if statement.is_test]
+    hidden = set(places[(len(places) + 1) // 2 :])
     statements = [replace(statement, hidden=index in hidden) for index, statement in enumerate(statements)]
     suite = Suite("", names, tuple(statements))
     problem = Problem(
@@ -106,7 +107,8 @@ def _humanevalfix(row: Mapping[str, Any], id: str) -> Problem:
 def _mbpp(row: Mapping[str, Any], id: str) -> Problem:
     """The first test is shown. The solution is laid out afresh, without comments or tabs."""
     fix = ast.unparse(ast.parse(_text(row, "gold")))
-    tests = "\n".join([_text(row, "test_setup_code"), _text({"tests": _lines(row["tests"])}, "tests")])
+    columns = {column: _lines(row.get(column, "")) for column in ("test_imports", "test_setup_code", "tests")}
+    tests = "\n".join(_text(columns, column) for column in columns)
     functions = suites.FUNCTIONS.findall(fix)
     names = tuple(name for name in suites.tested(tests, functions) if name in functions)
     statements: list[Statement] = []

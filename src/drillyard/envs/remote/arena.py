@@ -59,7 +59,7 @@ def _count(site: Site, level: str) -> int:
         try:
             fields = _fields(site.ask("/reset", {"task_id": f"{level}-{number}"}))
         except Refused as refusal:
-            if refusal.status in (401, 403):
+            if refusal.status not in (400, 404, 422, 500):  # the last is a server that trips over the id
                 raise
             break
         if not fields.get("buggy_code") or (code := json.dumps(fields["buggy_code"])) in seen:

@@ -13,7 +13,9 @@ PATIENCE = 60.0  # seconds for an answer
 
 def discover(url: str) -> type[Env]:
     """A server that has OpenEnv's /schema speaks that protocol, and any other the arena's."""
-    site = Site(url.replace("ws", "http", url.startswith("ws")), os.environ.get("DRILLYARD_TOKEN"), PATIENCE)
+    site = Site(
+        url.replace("ws", "http", url.startswith("ws")).removesuffix("/ws"), os.environ.get("DRILLYARD_TOKEN"), PATIENCE
+    )
     try:
         schema = site.find("/schema")
         base: type[Env]

@@ -98,7 +98,7 @@ class Drillyard(OpenEnv):
             case {"text": str(text), "system": str(system), "rules": dict(rules)} as seen:
                 vars(self).update({name: rules[name] for name in TURN_RULES if name in rules})
                 self.system, self.task_id, messages = system, seen.get("task_id"), seen.get("messages")
-                self.kind = seen.get("kind")
+                self.kind = seen.get("metadata", {}).get("kind")
                 return messages if isinstance(messages, list) and all(map(is_message, messages)) else text
         raise self.nonsense(result)
 
@@ -113,13 +113,13 @@ class Drillyard(OpenEnv):
 def describe(site: Site, schema: Mapping[str, Any]) -> tuple[type[RemoteEnv], dict[str, Any]]:
     """The class for this server, and its attributes."""
     match schema.get("drillyard"):
-        case {"levels": list(levels), "knows_success": knows, "capacity": int(capacity)}:
+        case {"levels": list(levels), "knows_success": knows, "defaults": dict(defaults)}:
             members = {
                 "served": levels,
                 "levels": len(levels),
                 "truth": "solved" if knows else None,
             }
-            return Drillyard, members | {"defaults": {"parallel": min(capacity, 128)}}
+            return Drillyard, members | {"defaults": {key: defaults.get(key) for key in ("parallel", "max_new_tokens")}}
     fields = _properties(schema["action"])
     needed = schema["action"].get("required") or list(fields)
     field = needed[0] if len(needed) == 1 and fields.get(needed[0], {}).get("type") == "string" else None
