@@ -1,6 +1,6 @@
 """The long learning runs, through the command line, each with its time and peak memory.
 
-    python benchmarks/learning.py [--seeds 0 1 2] [--keep FOLDER] [devops] [rewards-alone] [guess]
+    python benchmarks/learning.py [--seeds 0 1 2] [--keep FOLDER] [RUN...]
 
 It fails where a run learns less than it should. Time and memory are reported and not judged.
 """
@@ -14,11 +14,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from drillyard.report.words import summary
+import drillyard
+from drillyard.envs.code.answers import EDIT
+from drillyard.report.words import evaluation, summary
+from drillyard.runs.folder import Run
+from drillyard.verdict.evaluation import gain
 
 
-def first_level(evaluation):
-    return evaluation["levels"]["1"]["success"]
+def first_level(figures):
+    return figures["levels"]["1"]["success"]
 
 
 def devops(report):
@@ -39,7 +43,27 @@ def guess(report):
     return {"a gain": report["gain"]["interval"][0] > 0}
 
 
+def detective(report):
+    return {"85% correct": report["after"]["success"] >= 0.85}
+
+
+def code(report):
+    """Against a model that has had just enough imitation to answer in the format, on three bugs of each program."""
+    out, plays = Path(report["run"]), {}
+    drillyard.train("code", warm_start=6, steps=0, eval_episodes=0, out=out / "format")
+    for name, policy in {"format": out / "format", "trained": out}.items():
+        sizes = {"level": 1, "episodes": 90, "max_new_tokens": 48, "parallel": 24}
+        figures = drillyard.evaluate("code", policy, **sizes, out=out / f"easy-{name}")
+        plays[name] = Run(out / f"easy-{name}").store().get("eval", 0)
+        replies = [turn.reply.text for episode in plays[name] for turn in episode.turns]
+        print(f"{name}: {evaluation(figures)}; {sum(map(bool, map(EDIT.match, replies)))} of {len(replies)} are edits")
+    print(change := gain(plays["format"], plays["trained"], knows_success=True))
+    return {"30 points on easy programs": change["success"] >= 0.3}
+
+
 RUNS = {
+    "detective": (["detective"], detective),
+    "code": (["code"], code),
     "devops": (["devops"], devops),
     "rewards-alone": (["devops", "--warm-start=0"], rewards_alone),
     "guess": ([f"{Path(__file__).parents[1]}/examples/guess.py:Guess"], guess),

@@ -50,7 +50,9 @@ def ollama(tmp_path_factory):
     snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.safetensors", "*.json"], local_dir=home / "in"
     )
-    (home / "Modelfile").write_text(f'FROM {home}/in\nTEMPLATE """{CHATML}"""\nPARAMETER stop <|im_end|>\nPARAMETER num_thread 1\n')
+    (home / "Modelfile").write_text(
+        f'FROM {home}/in\nTEMPLATE """{CHATML}"""\nPARAMETER stop <|im_end|>\nPARAMETER num_thread 1\n'
+    )
     with running(["ollama", "serve"], "/", OLLAMA_HOST="127.0.0.1:{port}", HOME=home, OLLAMA_NO_CLOUD=1) as url:
         variables = os.environ | {"OLLAMA_HOST": url, "HOME": str(home)}
         subprocess.run(["ollama", "create", "smol"], cwd=home, env=variables, check=True, capture_output=True)

@@ -13,7 +13,7 @@ from drillyard.model.scoring import Sample
 from drillyard.options import TrainOptions
 from drillyard.records import Episode, plain_draw
 
-DAMPING = 1.0  # of `refit`, against features of variance 1
+DAMPING = 4.0  # of `refit`, against features of variance 1
 
 
 @dataclass(frozen=True)

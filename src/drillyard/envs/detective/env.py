@@ -29,13 +29,16 @@ class Detective(Env):
     defaults: ClassVar[Mapping[str, Any]] = {
         "algorithm": "ppo",
         "level": 1,
-        "warm_start": 40,
+        "warm_start": 36,
         "warm_episodes": 6,
-        "steps": 10,
-        "tasks_per_step": 8,
-        "group_size": 4,
+        "steps": 12,
+        "tasks_per_step": 4,
+        "group_size": 8,
         "epochs": 1,
-        "parallel": 40,
+        "minibatches": 1,
+        "learning_rate": 1e-4,
+        "temperature": 0.8,
+        "parallel": 40,  # as many as the sampler's cache holds
         "max_new_tokens": 128,
     }
 
