@@ -64,8 +64,8 @@ def served(request, ollama):
     if request.param == "ollama":
         yield f"ollama:smol@{ollama[0]}"
         return
-    command = ["llama-server", "-m", ollama[1], *"--port {port} -c 1024 -np 2 -t 1 --chat-template chatml".split()]
-    with running(command, "/health") as url:
+    settings = ["--port", "{port}", "-c", "1024", "-np", "2", "-t", "1", "--chat-template", "chatml"]
+    with running(["llama-server", "-m", ollama[1], *settings], "/health") as url:
         yield f"openai:smol@{url}/v1"
 
 
