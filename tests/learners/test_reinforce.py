@@ -8,6 +8,7 @@ from toys import Echo, arena
 from drillyard import Task
 from drillyard.learners.algorithms import ALGORITHMS
 from drillyard.learners.imitation import imitate
+from drillyard.learners.critic import DAMPING
 from drillyard.learners.reinforce import learn
 from drillyard.learners.samples import samples_of
 from drillyard.model.pattern import restrict
@@ -116,28 +117,32 @@ def test_ppo_has_the_gradient_of_the_plain_loss(network, groups, tmp_path):
     assert {"solved", "out_of_turns"} == {episode.outcome for episode in episodes}
     learn(network, groups, ALGORITHMS["ppo"], options, None, dict)
 
-    def value(prompt):
+    def read(prompt):
         state = model(input_ids=torch.tensor([prompt.ids]), output_hidden_states=True).hidden_states[-1][0, -1]
-        return torch.nn.functional.layer_norm(state, state.shape) @ head[0] + network.weights()["value_head.bias"][0]
+        return torch.nn.functional.layer_norm(state, state.shape)
 
-    values, advantages, sums, entropy, tokens = [], [], [], 0, 0
+    features, advantages, sums, entropy, tokens = [], [], [], 0, 0
     for episode in episodes:
-        following = value(network.chat.prompt(episode, 1)).item() if episode.outcome == "out_of_turns" else 0
+        following = (read(network.chat.prompt(episode, 1)) @ head[0]).item() if episode.outcome == "out_of_turns" else 0
         running = 0
         for turn in reversed(episode.turns):
-            values.append(value(turn.reply.prompt))
-            running = sum(turn.rewards.values()) + 0.9 * following - values[-1].item() + 0.72 * running
-            following = values[-1].item()
+            features.append(read(turn.reply.prompt))
+            value = (features[-1] @ head[0]).item()
+            running = sum(turn.rewards.values()) + 0.9 * following - value + 0.72 * running
+            following = value
             (sample,) = samples_of(replace(episode, turns=(turn,)))
             logits = model(input_ids=torch.tensor([sample.ids])).logits[0, sample.positions[0] - 1 : -1]
             spread = torch.distributions.Categorical(logits=restrict(logits, [draw.support for draw in sample.draws]))
             advantages.append(running)
             sums.append(plain_logprobs(model, sample).sum())
             entropy, tokens = entropy + spread.entropy().sum(), tokens + len(sample.draws)
-    values, advantages = torch.stack(values), torch.tensor(advantages)
+    features, advantages = torch.stack(features), torch.tensor(advantages)
     whitened = (advantages - advantages.mean()) / advantages.std(correction=0)
-    error = (values - (values.detach() + advantages)).square().mean() / 2
-    (0.5 * error - ((whitened * torch.stack(sums)).sum() + 0.3 * entropy) / tokens).backward()
+    rows = torch.cat([features.detach(), (DAMPING * len(features)) ** 0.5 * torch.eye(32)])  # ridge regression
+    refitted = head + torch.linalg.lstsq(rows, torch.cat([advantages, torch.zeros(32)])).solution
+    torch.testing.assert_close(network.weights()["value_head.weight"], refitted)
+    error = (features @ refitted[0] - (features @ head[0] + advantages).detach()).square().sum() / 2
+    ((0.5 * error - (whitened * torch.stack(sums)).sum() - 0.3 * entropy) / tokens).backward()
     torch.testing.assert_close(network.trainable["value_head.weight"].grad, head.grad, atol=1e-5, rtol=1e-3)
     assert_same_gradient(network, model)
 
