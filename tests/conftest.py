@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 from tiny import load, save_tiny, stir
@@ -6,6 +8,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +17,7 @@ def model(tmp_path_factory):
     return str(save_tiny(tmp_path_factory.mktemp("model")))
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def own_reply_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 

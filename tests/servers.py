@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
-from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from toys import ROOT
@@ -63,8 +62,7 @@ def serving(*arguments, **variables):
     """`drillyard serve`. Yields its URL."""
     command = [sys.executable, "-m", "drillyard", "serve", *arguments, "--port=0"]
     variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | variables
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits it ignored
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables, preexec_fn=heed) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as process:
         try:
             line = process.stderr.readline()
             url = re.search(r"http://\S+", line)

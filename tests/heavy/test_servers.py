@@ -20,6 +20,7 @@ from toys import GUESS
 import drillyard
 from drillyard import InputError
 
+pytestmark = pytest.mark.usefixtures("own_reply_cache")
 CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
 
 

@@ -12,6 +12,7 @@ from drillyard.options import ReplyOptions
 from drillyard.policies import served
 from drillyard.policies.services import find_service
 
+pytestmark = pytest.mark.usefixtures("own_reply_cache")
 both = pytest.mark.parametrize("kind", ["ollama", "openai"])
 
 

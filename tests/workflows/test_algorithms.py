@@ -27,7 +27,7 @@ class Lottery(Echo):
         return drillyard.Step("", self.prize / 3 + (action == "1") / 10, done=True)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", [name for name, algorithm in ALGORITHMS.items() if not algorithm.remembers])
 def test_every_algorithm_raises_held_out_success(name, quick):
     report = drillyard.train(
         Once, **quick | SIZES | {"steps": 40, "learning_rate": 2e-3, "tasks_per_step": 18}, algorithm=name

@@ -10,6 +10,7 @@ from drillyard import DrillyardError, Env, Episode, InputError, Step, Task
 from drillyard.learners.memory import Memory
 from drillyard.records import Reply, Turn
 
+pytestmark = pytest.mark.usefixtures("own_reply_cache")
 CAPITALS = {"France": "Paris", "Peru": "Lima", "Kenya": "Nairobi"}
 
 

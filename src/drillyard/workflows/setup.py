@@ -22,7 +22,7 @@ EnvLike = str | os.PathLike[str] | type[Env]
 PolicyLike = str | os.PathLike[str] | Callable[[list[Message]], str]
 SMOKE = {
     "steps": 2,
-    "warm_episodes": 2,
+    "warm_episodes": 4,
     "tasks_per_step": 2,
     "group_size": 2,
     "eval_episodes": 3,
