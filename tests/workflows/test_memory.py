@@ -9,6 +9,7 @@ import drillyard
 from drillyard import DrillyardError, Env, Episode, InputError, Step, Task
 from drillyard.learners.memory import Memory
 from drillyard.records import Reply, Turn
+from drillyard.runs.folder import Run
 
 pytestmark = pytest.mark.usefixtures("own_reply_cache")
 CAPITALS = {"France": "Paris", "Peru": "Lima", "Kenya": "Nairobi"}
@@ -108,3 +109,13 @@ def test_fewer_episodes_are_shown_where_the_prompt_would_not_fit(tmp_path):
     with mock(chat(lambda seen: copycat(seen) if len(seen) <= 3 else (400, b"maximum context length"))) as (url, _):
         options = {"steps": 1, "warm_start": 1, "eval_episodes": 9}
         assert drillyard.train(Quiz, model=f"openai:m@{url}", out=tmp_path / "run", **options)["after"]["success"] == 1
+
+
+def test_after_a_step_of_malformed_actions_the_reminder_comes_first(tmp_path):
+    class Strict(Echo):
+        reminder = "One digit!"
+
+    with mock(chat(lambda _: "No")) as (url, _):
+        drillyard.train(Strict, model=f"ollama:m@{url}", out=tmp_path / "run", smoke=True, warm_start=0)
+    store = Run(tmp_path / "run").store()
+    assert ["One digit!" in store.get("reward", step)[0].system for step in (1, 2)] == [False, True]
