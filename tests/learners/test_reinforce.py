@@ -7,8 +7,8 @@ from toys import Echo, arena
 
 from drillyard import Task
 from drillyard.learners.algorithms import ALGORITHMS
-from drillyard.learners.imitation import imitate
 from drillyard.learners.critic import DAMPING
+from drillyard.learners.imitation import imitate
 from drillyard.learners.reinforce import learn
 from drillyard.learners.samples import samples_of
 from drillyard.model.pattern import restrict
