@@ -12,10 +12,11 @@ from drillyard.learners.imitation import imitate
 from drillyard.learners.reinforce import learn
 from drillyard.learners.samples import samples_of
 from drillyard.model.pattern import restrict
-from drillyard.model.sampler import Sampler, Sampling
+from drillyard.model.sampler import Sampler
 from drillyard.options import TrainOptions
 from drillyard.policies.local import LocalPolicy
 from drillyard.policies.scripted import expert
+from drillyard.records import Sampling
 
 GRPO = ALGORITHMS["grpo"]
 OPTIONS = TrainOptions(pattern_weight=0)

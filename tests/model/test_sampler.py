@@ -6,8 +6,9 @@ import torch
 from tiny import plain_logprobs, requests, stir, stock
 
 from drillyard import InputError
-from drillyard.model.sampler import Sampler, Sampling
+from drillyard.model.sampler import Sampler
 from drillyard.model.scoring import Sample, score
+from drillyard.records import Sampling
 
 PROMPTS = [(0, 5, 6, 7), (0, 5, 6, 7), (0, 5, 9), (0, 11, 12, 13, 14, 15)] * 2
 

@@ -35,7 +35,7 @@ def endings(network: Network, episodes: Sequence[Episode]) -> list[Sample]:
 def refit(features: Tensor, errors: Tensor) -> Tensor:
     """A damped least-squares change to the head's weights, from the features [turns, width] and the errors [turns].
 
-    Replies begin in states that are much alike, so gradient steps alone take hundreds of updates to tell them apart.
+    Replies begin in states that are much alike, so gradient steps alone are slow to tell them apart.
     """
     features = features.double()
     curvature = features.T @ features / len(features) + DAMPING * torch.eye(features.shape[1])

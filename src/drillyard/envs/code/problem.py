@@ -30,10 +30,7 @@ class Repair:
     buggy: str
     kind: str | None
     par: int
-
-    @property
-    def limit(self) -> int:
-        return min(max(SLACK * self.par, FEWEST), MOST)
+    limit: int  # the most operations of one call
 
 
 @lru_cache(1024)
@@ -45,7 +42,7 @@ def set_up(problem: Problem, level: int, seed: str, confined: bool) -> Repair:
         if not best.solved:
             raise Unavailable(f"Its own solution fails a test: {next(filter(None, best.failures), 'an assertion')}")
         par = max(best.operations, 1)
-    limit = Repair("", None, par).limit
+    limit = min(max(SLACK * par, FEWEST), MOST)
 
     def breaks(code: str) -> bool:
         return not grade(code, problem.suite, limit, confined).solved
@@ -53,7 +50,7 @@ def set_up(problem: Problem, level: int, seed: str, confined: bool) -> Repair:
     if problem.buggy is not None:
         if not breaks(problem.buggy):
             raise Unavailable("Its buggy code already passes every test")
-        return Repair(problem.buggy, None, par)
+        return Repair(problem.buggy, None, par, limit)
 
     assert problem.fix
     lines, rng, chosen = problem.fix.split("\n"), random.Random(seed), list[bugs.Bug]()
@@ -63,4 +60,4 @@ def set_up(problem: Problem, level: int, seed: str, confined: bool) -> Repair:
             chosen.append(bug)
     if not (chosen and breaks(buggy := bugs.planted(lines, chosen))):
         raise Unavailable("No bug that was tried breaks its tests")
-    return Repair(buggy, chosen[0].kind, par)
+    return Repair(buggy, chosen[0].kind, par, limit)

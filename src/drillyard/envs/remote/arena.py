@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from drillyard.envs.code.problem import LEVELS
 from drillyard.envs.remote.base import RemoteEnv, as_text
 from drillyard.errors import InputError, Unavailable
 from drillyard.records import Step, Task
 from drillyard.web import Refused, Site
 
-LEVELS = ("easy", "medium", "hard")
 FIELDS = ("description", "buggy_code", "error_log", "test_results")
 MOST = 200  # tasks of a level that are looked for
 SPLITS = ("test", "train", "train", "train", "test", "train", "validation", "train")  # by a task's number, from 1
