@@ -46,3 +46,13 @@ def test_links_lead_somewhere(page):
     for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!https:)(.*?)\)", page.read_text())):
         headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", ["nim.py:Nim", "support.py:Support"])
+def test_the_examples_with_players_run(name, model, tmp_path):
+    report = drillyard.train(f"{ROOT}/examples/{name}", model=model, smoke=True, player_max_new_tokens=90, out=tmp_path)
+    assert report["after"]["episodes"] == 3 and "unavailable" not in report["after"]["outcomes"]
+
+
+def test_the_examples_are_short():
+    assert all(len(file.read_text().splitlines()) < 80 for file in ROOT.glob("examples/*.py"))

@@ -17,6 +17,16 @@ TEMPLATE = (
     "<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# Like Qwen3's: tools, calls, a switch, and reasoning that only the last message keeps.
+THINKER = (
+    "{{ bos_token }}{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}{% for message in messages %}"
+    "<|start|>{{ message.role }}\n"
+    "{% if loop.last and message.reasoning_content %}<think>\n{{ message.reasoning_content }}\n</think>\n\n{% endif %}"
+    "{{ message.content }}{% for call in message.tool_calls or [] %}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
 TEXT = "system user assistant Guess my number. Higher. Lower. Right. Say the word again: yes or no, hello there"
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -32,14 +42,15 @@ def tokenizer(template=TEMPLATE):
         show_progress=False,
     )
     inner.train_from_iterator([TEXT], trainer)
+    inner.add_tokens([mark for mark in ("<think>", "</think>", "<tool_call>", "</tool_call>") if mark in template])
     inner.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", 0)])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, bos_token="<|bos|>", eos_token="<|end|>", pad_token="<|end|>", chat_template=template
     )
 
 
-def save_tiny(folder, family="llama", **changes):
-    words = tokenizer()
+def save_tiny(folder, family="llama", template=TEMPLATE, **changes):
+    words = tokenizer(template)
     settings = SIZES | {"num_key_value_heads": 2, "attention_dropout": 0.5, "initializer_range": 0.1}
     settings |= {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
     torch.manual_seed(0)

@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from drillyard.envs.base import Env
+from drillyard.envs.gym import from_gym
 from drillyard.errors import DrillyardError, InputError, Unavailable
-from drillyard.records import Action, Episode, Step, Task
+from drillyard.records import Action, Episode, Step, Task, ToolCall
 
 if TYPE_CHECKING:
     from drillyard.envs.loading import make
@@ -25,9 +26,11 @@ __all__ = [
     "InputError",
     "Step",
     "Task",
+    "ToolCall",
     "Unavailable",
     "evaluate",
     "fit",
+    "from_gym",
     "load",
     "make",
     "play",

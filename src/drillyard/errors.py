@@ -19,6 +19,12 @@ class TooLong(InputError):
     """A prompt and its reply do not fit the context."""
 
 
+class MissingColumn(InputError, KeyError):
+    """A row lacks a column that was read."""
+
+    __str__ = Exception.__str__
+
+
 class Unavailable(DrillyardError):
     """Raised by an environment for a fault that is not the agent's. The episode is set aside and counted."""
 

@@ -19,6 +19,10 @@ def _numbers(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else _items(value)
 
 
+def _several(value: Any) -> Any:
+    return [value] if callable(value) else _items(value)
+
+
 def _pairs(value: Any) -> Any:
     return dict(item.partition("=")[::2] for item in _items(value)) if isinstance(value, str) else value
 
@@ -46,6 +50,7 @@ class ModelOptions(Strict):
 
     seed: Seed = 0
     agent: str | None = _option(None, "the agent to play, where the model has several")
+    thinking: Literal["on", "off"] | None = _option(None, "whether it reasons before it acts; as its template has it")
     precision: Literal["auto", "float32", "bfloat16"] = _option("auto", "auto is bfloat16 where the processor has it")
     device: str = _option("cpu", "a PyTorch device, or auto")
     memory: float | None = _option(None, "gigabytes of activations or cache; 1, or 0.7 in float32", gt=0, le=1024)
@@ -108,6 +113,19 @@ class Options(ReplyOptions):
     """What every verb with an environment takes."""
 
     env_options: dict[str, Any] = _option({}, "a keyword for the environment's constructor")
+    data: str | None = _option(None, "rows for the tasks: a file, a folder or a Hub data set")
+    test_data: str | None = _option(None, "the rows to test on, in place of a share of --data")
+    held_out: float = _option(0.1, "that share, up to 500 rows", gt=0, le=0.5)
+    columns: Annotated[dict[str, str], BeforeValidator(_pairs)] = _option(
+        {}, "other names for the rows' columns, as in prompt=question"
+    )
+    reward: Annotated[list[Any], BeforeValidator(_several)] = _option(
+        [], "file.py:function, a reward function as for TRL; repeat it for more"
+    )
+    solved: Any = _option(None, "file.py:function, which says in the same way which episodes are solved")
+    tool: Annotated[list[Any], BeforeValidator(_several)] = _option(
+        [], "file.py:function, a tool for a file of prompts; repeat it for more"
+    )
     level: int | None = _option(None, "keep to this level; 0 is all of them", ge=0)
     split: Split = _option("test", "where the evaluated tasks come from")
     parallel: int = _option(128, "episodes played at once", ge=1, le=4096)
@@ -128,7 +146,7 @@ class PlayOptions(Options):
 
 
 class EvalOptions(PlayOptions):
-    episodes: int = _option(200, "episodes to play", ge=1, le=1_000_000)
+    episodes: int = _option(200, "episodes to play; with rows, each of them once", ge=1, le=1_000_000)
     out: str | None = _option(None, "a new folder for the result and its episodes")
 
 
@@ -141,7 +159,7 @@ class TrainOptions(TuningOptions, Options, StepOptions):
     episodes: int | None = _option(None, "training episodes, in place of --steps", ge=1)
     warm_start: int | None = _option(None, "imitation steps first; 10 where the environment has an expert", ge=0)
     smoke: bool = _option(False, "go through every stage with tiny settings")
-    eval_episodes: int = _option(200, "held-out episodes in each evaluation; 0 turns it off", ge=0, le=1_000_000)
+    eval_episodes: int = _option(200, "in each evaluation, or each test row once; 0 turns it off", ge=0, le=1_000_000)
 
     tasks_per_step: int = _option(8, "tasks in a batch", ge=1, le=10_000)
     group_size: int = _option(8, "episodes of each task", ge=1, le=1024)

@@ -1,14 +1,15 @@
 """The records that pass between the layers."""
 
+import json
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Self
 
-from drillyard.errors import InputError
+from drillyard.errors import InputError, MissingColumn, unknown
 
 Split = Literal["train", "validation", "test"]
 Outcome = Literal["solved", "failed", "out_of_turns", "unavailable"]
@@ -21,6 +22,26 @@ TURN_RULES = (
     "malformed_reward",
     "timeout_reward",
 )  # that a server passes on
+
+
+class Row(dict[str, Any]):
+    """A row of the user's data, by column in any letter case. Rows that ask the same have the same `name`."""
+
+    __slots__ = ("name", "place", "spellings")
+    name: str
+    place: str  # the file and the line
+    spellings: tuple[str, ...]  # of the columns in the file
+
+    def __missing__(self, column: str) -> Any:
+        if (plain := str(column).strip().lower()) != column:
+            return self[plain]
+        raise MissingColumn(f"{self.place}: {unknown('column', column, self)} Add it, or pass --columns {column}=NAME.")
+
+    def __contains__(self, column: object) -> bool:
+        return super().__contains__(str(column).strip().lower())
+
+    def get(self, column: str, default: Any = None) -> Any:
+        return super().get(str(column).strip().lower(), default)
 
 
 @dataclass(frozen=True)
@@ -70,17 +91,58 @@ class Rules:
     levels: int
     deterministic: bool
     knows_success: bool
+    tools: tuple[Message, ...] = ()  # JSON schemas
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, call: Any) -> Self:
+        """From any chat format's shape of a call. Raises ValueError."""
+        call = call.get("function", call) if isinstance(call, dict) else None
+        if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
+            raise ValueError("a tool call needs a name")
+        arguments = call.get("arguments", call.get("parameters")) or {}
+        if not isinstance(arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
+            raise ValueError("the arguments of a tool call must be an object")
+        return cls(call["name"], json.loads(json.dumps(arguments, allow_nan=False)))
+
+    def __str__(self) -> str:
+        return f"{self.name}({json.dumps(self.arguments, ensure_ascii=False)})"
 
 
 class Action(str):
-    """What the agent said. `truncated` is true where the length limit cut it."""
+    """What the agent said, without its reasoning and tool calls. `truncated` is true where the length limit cut it."""
 
     truncated: bool
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
 
-    def __new__(cls, text: str, truncated: bool = False) -> Self:
+    def __new__(
+        cls, text: str = "", truncated: bool = False, *, reasoning: str = "", tool_calls: Iterable[ToolCall] = ()
+    ) -> Self:
         action = super().__new__(cls, text)
-        action.truncated = truncated
+        action.truncated, action.reasoning, action.tool_calls = truncated, reasoning, tuple(tool_calls)
         return action
+
+    @classmethod
+    def of(cls, message: Message, truncated: bool = False) -> Self:
+        """From an assistant's message. Raises ValueError for a tool call that is none."""
+        calls, reasoning = map(ToolCall.of, message.get("tool_calls") or ()), message.get("reasoning_content")
+        return cls(message.get("content") or "", truncated, reasoning=reasoning or "", tool_calls=calls)
+
+    def saying(self, text: str) -> "Action":
+        return Action(text, self.truncated, reasoning=self.reasoning, tool_calls=self.tool_calls)
+
+    def message(self, turn: int = 0) -> Message:
+        calls = [  # Mistral's templates want ids of nine letters and digits
+            {"id": f"c{turn:05d}{number:03d}", "type": "function", "function": call._asdict()}
+            for number, call in enumerate(self.tool_calls)
+        ]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": str(self)} | {key: value for key, value in more.items() if value}
 
 
 @dataclass(frozen=True)
@@ -123,6 +185,21 @@ class Reply:
     truncated: bool = False
     prompt: Prompt | None = None
     draws: tuple[Draw, ...] = ()
+    parsed: Action | None = None  # where the text holds reasoning or tool calls
+    flaw: str = ""  # why a tool call in it could not be read
+
+    @classmethod
+    def of(cls, action: str) -> Self:
+        """From a player that writes in no model's format. The text then shows all the parts."""
+        if not isinstance(action, Action):
+            return cls(action)
+        parts = [action.reasoning and f"<think>{action.reasoning}</think>", action, *map(str, action.tool_calls)]
+        parsed = action if action.reasoning or action.tool_calls else None
+        return cls("\n".join(filter(None, parts)), action.truncated, parsed=parsed)
+
+    @property
+    def action(self) -> Action:
+        return Action(self.text, self.truncated) if self.parsed is None else self.parsed
 
 
 @dataclass(frozen=True)
@@ -150,15 +227,16 @@ class Episode:
     outcome: Outcome | None = None
     fault: str | None = None  # why it was set aside
     asked: tuple[Mapping[str, Any], ...] = ()  # of other players: `turn` (0 in reset), `player`, `messages`, `reply`
+    tools: tuple[Message, ...] = ()  # JSON schemas
 
     @classmethod
-    def of(cls, messages: Sequence[Message]) -> Self:
+    def of(cls, messages: Sequence[Message], tools: Iterable[Message] = ()) -> Self:
         """A conversation that no environment played. Each assistant's message that answers something is a turn."""
         plain = [{"role": message["role"], "content": message["content"]} for message in messages]
         starts = [index for index, message in enumerate(plain) if index and message["role"] == "assistant"]
         spans = pairwise([*starts, len(plain)])
-        turns = tuple(Turn(Reply(plain[start]["content"]), plain[start + 1 : end], {}) for start, end in spans)
-        return cls(Task(0), opening=plain[: starts[0]] if starts else plain, turns=turns)
+        turns = tuple(Turn(Reply.of(Action.of(messages[start])), plain[start + 1 : end], {}) for start, end in spans)
+        return cls(Task(0), opening=plain[: starts[0]] if starts else plain, turns=turns, tools=tuple(tools))
 
     @property
     def solved(self) -> bool:
@@ -189,8 +267,14 @@ class Episode:
         """The conversation so far, without its `skip` oldest turns. The system prompt and the task always stay."""
         messages = [{"role": "system", "content": self.system}] if self.system else []
         messages += as_messages(self.opening)
-        for turn in self.turns[skip:]:
-            messages += [{"role": "assistant", "content": turn.reply.text}, *as_messages(turn.observation)]
+        for number, turn in enumerate(self.turns[skip:], skip):
+            messages.append(said := turn.reply.action.message(number))
+            calls = iter(said.get("tool_calls", ()))
+            for message in as_messages(turn.observation):  # results answer the calls in order
+                call = next(calls, None) if message["role"] == "tool" else None
+                messages.append(
+                    message | {"tool_call_id": call["id"], "name": call["function"]["name"]} if call else message
+                )
         return messages
 
 
@@ -213,6 +297,14 @@ def as_messages(observation: Observation) -> list[Message]:
     return [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
 
 
+def tool_schema(schema: Any) -> Message:
+    """In the shape that chat templates and servers take, with or without its wrapper before. Raises ValueError."""
+    function = schema.get("function", schema) if isinstance(schema, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise ValueError("a tool's schema needs a name")
+    return {"type": "function", "function": dict(function)}
+
+
 def is_message(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
 
@@ -222,4 +314,5 @@ def checked_chat(messages: str | Sequence[Message]) -> list[Message]:
     chat = list(as_messages(messages if isinstance(messages, str) else list(messages)))
     if not (chat and all(map(is_message, chat))) or chat[-1]["role"] == "assistant":
         raise InputError("Give messages that each have a role and text content, of which the last awaits a reply.")
-    return [{"role": message["role"], "content": message["content"]} for message in chat]
+    keys = ("role", "content", "reasoning_content", "tool_calls")
+    return [{key: message[key] for key in keys if key in message} for message in chat]

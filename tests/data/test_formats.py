@@ -145,7 +145,7 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
         ("a.jsonl", '{"prompt": "a", "response": "b", "output": "c"}', "both response and output"),
         ("a.jsonl", '{"messages": [{"role": "robot", "content": "a"}]}', "message 1 has the role 'robot'"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "message 1 needs a role and content"),
-        ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "holds a tool call"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "a tool call needs a name"),
         ("a.csv", "question,answer\na,b\n", "line 2: the fields question, answer hold no conversation.*--columns"),
         ("a.csv", "agnet,prompt,completion\nx,a,b\n", "is the column 'agnet' meant as 'agent'"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: 3 cells under 2 columns"),

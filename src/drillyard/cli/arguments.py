@@ -17,10 +17,11 @@ from drillyard.options import (
 )
 
 SUBJECTS = {
-    "ENV": "devops, detective, code, file.py:Class, package.module:Class or a server's URL",
+    "ENV": "devops, detective, code, file.py:Class, package.module:Class, a server's URL or a file of prompts",
     "DATA": "a JSON Lines, JSON, CSV, TSV or Parquet file, a folder of them, or a Hub data set",
     "RUN": "a run folder",
 }
+REPEATED = ("columns", "lora_targets", "player", "reward", "tool", "transcripts")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -87,10 +88,10 @@ def _add_options(parser: argparse.ArgumentParser, kind: type[Strict]) -> None:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
             continue
         members = get_args(field.annotation) or (field.annotation,)
-        literal = get_origin(field.annotation) is Literal
-        shape = "|".join(members) if literal else {int: "N", float: "X"}.get(members[0], name.upper())
+        literal = next((each for each in (field.annotation, *members) if get_origin(each) is Literal), None)
+        shape = "|".join(get_args(literal)) if literal else {int: "N", float: "X"}.get(members[0], name.upper())
         default = "" if field.default in (None, {}, []) else f" (default: {str(field.default).strip('[]')})"
-        action = _Joined if name in ("columns", "lora_targets", "player", "transcripts") else "store"
+        action = _Joined if name in REPEATED else "store"
         parser.add_argument(flag, action=action, metavar=shape, help=f"{field.description}{default}")
 
 

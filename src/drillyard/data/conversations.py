@@ -11,15 +11,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from drillyard.data.files import NUMBERS_AS_TEXT, Row, column, named, read_rows
+from drillyard.data.files import NUMBERS_AS_TEXT, RawRow, column, named, read_rows, typed
 from drillyard.data.sources import Source
 from drillyard.errors import InputError, unknown
-from drillyard.records import Message, Split
+from drillyard.records import Action, Message, Split, tool_schema
 
 CHATS = ("messages", "conversations")
 QUESTIONS = ("instruction", "prompt")
 ANSWERS = ("response", "output", "completion")
-OPTIONAL = ("agent", "system", "input", "context")
+OPTIONAL = ("agent", "system", "input", "context", "tools")
 FIELDS = (*CHATS, *QUESTIONS, *ANSWERS, "text", *OPTIONAL)
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant")
@@ -37,6 +37,7 @@ class Conversation:
     agent: str | None
     messages: tuple[Message, ...] = ()
     text: str = ""
+    tools: tuple[Message, ...] = ()
 
     def prompts(self) -> list[str]:
         """A digest of all that has been asked, after each user's message. Case and spacing make no difference."""
@@ -91,7 +92,7 @@ def read_corpus(sources: Iterable[Source], columns: Mapping[str, str], agent: st
     return corpus
 
 
-def _check_columns(row: Row, values: Mapping[str, Any], columns: Mapping[str, str]) -> None:
+def _check_columns(row: RawRow, values: Mapping[str, Any], columns: Mapping[str, str]) -> None:
     names = values.keys()
     if "text" in names and names & set(ANSWERS) and not names & {*CHATS, *QUESTIONS, "input"}:
         raise InputError(
@@ -116,16 +117,25 @@ def _add(corpus: Corpus, row: "_Reader", split: Split, default: str | None) -> N
     agent = row.text("agent").strip() or default
     messages = row.messages(agent)
     text = "" if messages else row.text("text")
+    tools = row.tools()
     corpus.ignored |= dict.fromkeys(name for name, value in row.unread.items() if not _is_blank(value))
     asked = any(message["role"] == "user" and message["content"].strip() for message in messages)
     if not text.strip() and not (asked and any(map(is_target, messages[1:]))):
         corpus.drop("no prompt" if messages and not asked else "no reply", agent, row.place)
     else:
-        corpus.rows.append(Conversation(row.place, split, agent, tuple(messages), text))
+        corpus.rows.append(Conversation(row.place, split, agent, tuple(messages), text, tools))
 
 
 def is_target(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0 and bool(message["content"].strip())
+    said = message["content"].strip() or message.get("tool_calls")
+    return message["role"] == "assistant" and message.get("weight") != 0 and bool(said)
+
+
+def as_chat(value: Any, place: str) -> list[Message] | None:
+    """The messages in a cell, or None where it holds something else."""
+    if isinstance(value, list) or (isinstance(value, str) and MESSAGES.fullmatch(value)):
+        return _Reader(place, {"messages": value}, in_table=True).messages(None)
+    return None
 
 
 def _check_agents(rows: Iterable[Conversation]) -> None:
@@ -171,6 +181,16 @@ class _Reader:
             messages.insert(0, {"role": "system", "content": system})
         return messages
 
+    def tools(self) -> tuple[Message, ...]:
+        value = self.unread.pop("tools", None)
+        try:
+            return () if _is_blank(value) else tuple(map(tool_schema, self._structure(value)))
+        except (ValueError, TypeError):
+            raise self._error("tools must be a list of JSON schemas. If it is not, pass --columns tools=") from None
+
+    def _structure(self, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else typed(value)
+
     def _exchange(self, agent: str | None) -> list[Message]:
         question, answer = self._one_of(QUESTIONS) or "", self._one_of(ANSWERS) or ""
         if self._holds_messages(question):
@@ -207,9 +227,9 @@ class _Reader:
 
     def _message(self, values: dict[str, Any], number: int, agent: str | None) -> Message:
         role = column(self._text(values.get("role") or values.get("from"), f"the role of message {number}"))
-        if role == "function_call" or not all(_is_blank(values.get(key)) for key in ("tool_calls", "function_call")):
-            raise self._error(f"message {number} holds a tool call, which cannot be trained on yet. Put it in content")
-        if not role or not values.keys() & {"content", "value"}:
+        if role == "function_call":  # ShareGPT's
+            role, values = "assistant", {"tool_calls": values.get("value") or values.get("content")}
+        if not role or not values.keys() & {"content", "value", "tool_calls", "function_call"}:
             raise self._error(f"message {number} needs a role and content, or from and value")
         if role not in ROLES and role != column(agent or ""):
             raise self._error(f"message {number} has the role '{role[:50]}'. Use system, user, assistant or tool")
@@ -217,12 +237,20 @@ class _Reader:
         if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
             content = "".join(self._text(part.get("text"), f"message {number}") for part in content)
         message: Message = {"role": ROLES.get(role, "assistant"), "content": self._text(content, f"message {number}")}
+        if message["role"] == "assistant":
+            reasoning = self._text(values.get("reasoning_content") or values.get("thinking"), f"message {number}")
+            try:
+                calls = self._structure(values.get("tool_calls") or values.get("function_call") or [])
+                more = {"reasoning_content": reasoning, "tool_calls": calls if isinstance(calls, list) else [calls]}
+                message = Action.of(message | more).message()
+            except (ValueError, TypeError) as error:
+                raise self._error(f"message {number} holds a tool call that cannot be read: {error}") from None
         return message | {"weight": 0} if values.get("weight") in (0, "0", "0.0") else message
 
     def _text(self, value: Any, what: str) -> str:
         """Parquet has typed columns, which are spelled as JSON or a table would spell them."""
         if isinstance(value, str):
-            return value
+            return str(value)
         if isinstance(value, dict | list | bytes):
             raise self._error(f"{what} must be text, not {type(value).__name__}")
         return "" if _is_blank(value) else json.dumps(value) if isinstance(value, bool) else str(value)

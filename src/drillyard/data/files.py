@@ -14,15 +14,22 @@ from drillyard.errors import InputError, summary
 LARGEST = 2**31  # bytes of a file
 TITLE_LINES = 20  # that may stand above a header
 SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte order marks
-NUMBERS_AS_TEXT = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 
 
-class Row(NamedTuple):
+class Numeral(str):
+    """A JSON number, as it was spelled."""
+
+
+NUMBERS_AS_TEXT = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral, parse_constant=lambda _: None, strict=False)
+
+
+class RawRow(NamedTuple):
     place: str  # the file and the line
     values: dict[str, Any]  # by column, in lower case
+    spellings: tuple[str, ...]  # of the columns in the file
 
 
-def read_rows(path: Path, label: str, expected: Collection[str]) -> Iterator[Row]:
+def read_rows(path: Path, label: str, expected: Collection[str]) -> Iterator[RawRow]:
     """`label` names the file in errors. The `expected` columns tell a header from a title, and a row from a wrapper."""
     if not (reader := READERS.get(path.suffix.lower())):
         raise InputError(f"{label} is not a data file. Save it as one of {', '.join(READERS)}.")
@@ -35,11 +42,20 @@ def read_rows(path: Path, label: str, expected: Collection[str]) -> Iterator[Row
                 raise InputError(f"{label}, {where}: a row must be an object with named fields.")
             if values:
                 empty = False
-                yield Row(f"{label}, {where}", named(values, f"{label}, {where}"))
+                yield RawRow(f"{label}, {where}", named(values, f"{label}, {where}"), tuple(values))
     except OSError as error:
         raise InputError(f"{label} cannot be read: {error.strerror or error}.") from None
     if empty:
         raise InputError(f"{label} has no rows.")
+
+
+def typed(value: Any) -> Any:
+    """With JSON's numbers as numbers again."""
+    if isinstance(value, dict):
+        return {key: typed(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(typed, value))
+    return json.loads(value) if isinstance(value, Numeral) else value
 
 
 def column(name: str) -> str:
@@ -147,14 +163,20 @@ def _table(path: Path, label: str, expected: Collection[str]) -> Iterator[tuple[
 
 
 def _header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[int, str]:
-    """The first line and separator that give the most expected columns. Where none does, the first line of text."""
+    """The first line and separator that give the most expected columns.
 
-    def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
+    Where none does, it is the first line of several cells that has another below it, or else the first line of text.
+    """
+
+    def cells(line: str, separator: str) -> list[str]:
+        return [column(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+
+    def merit(candidate: tuple[int, str]) -> tuple[int, bool, bool, int, int]:
         index, separator = candidate
-        cells = {
-            column(cell) for cell in next(csv.reader([lines[index]], delimiter=separator, skipinitialspace=True), [])
-        }
-        return sum(cell in expected for cell in cells), any(cells), -index, len(cells)
+        names = set(cells(lines[index], separator)) - {""}
+        below = next((line for line in lines[index + 1 :] if line.strip()), "")
+        heads = len(names) > 1 and len(cells(below, separator)) > 1
+        return len(names.intersection(expected)), heads, bool(names), -index, len(names)
 
     return max(((index, separator) for index in range(len(lines)) for separator in separators), key=merit)
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from drillyard.errors import InputError
-from drillyard.records import Message, Observation, Step, Task, checked_chat
+from drillyard.records import Episode, Message, Observation, Step, Task, checked_chat
 
 
 class Env:
@@ -14,6 +14,7 @@ class Env:
     """
 
     system: str = ""
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] = ()  # functions, which are called, or JSON schemas
     max_turns: int = 10
     action_pattern: str | None = None  # a regular expression that every action given to `step` matches whole
     malformed_reward: float = 0.0  # for a turn whose action breaks the pattern
@@ -41,10 +42,16 @@ class Env:
         """A scripted player's next action, from what a player can see."""
         raise NotImplementedError("this environment has no `expert` method")
 
+    @classmethod
+    def score(cls, episodes: Sequence[Episode]) -> Any:
+        """One more reward for each of a task's finished episodes. It may `ask`, and may be a plain method."""
+        raise NotImplementedError("this environment has no `score` method")
+
     async def ask(self, name: str, messages: str | Sequence[Message], pattern: str | None = None) -> str:
         """A reply from the model that `--player NAME=P` names. It is batched across episodes, and never trained on."""
         if name not in self.players:
-            raise InputError(f"{type(self).__name__} asks the player '{name}'. Name a model with --player {name}=P.")
+            asker = getattr(self, "__name__", type(self).__name__)  # in `score`, self is the class
+            raise InputError(f"{asker} asks the player '{name}'. Name a model with --player {name}=P.")
         return await self.players[name](checked_chat(messages), pattern)
 
     def close(self) -> Awaitable[None] | None:

@@ -40,6 +40,10 @@ class Recipe:
     def has_expert(self) -> bool:
         return self.cls.expert is not Env.expert
 
+    @property
+    def has_score(self) -> bool:
+        return inspect.getattr_static(self.cls, "score") is not vars(Env)["score"]
+
     def make(self) -> Env:
         return self.cls(**self.options)
 
@@ -61,7 +65,7 @@ def find(env: str | type[Env]) -> tuple[str, type[Env]]:
     if env.endswith(".py"):
         raise InputError(f"Name the class too, as in {env}:MyEnv.")
     if not BUILT_IN.get(env, env).rpartition(":")[0]:
-        raise InputError(f"{unknown('environment', env, BUILT_IN)} Your own is file.py:Class or package.module:Class.")
+        raise InputError(f"{unknown('environment', env, BUILT_IN)} Your own is file.py:Class, or a file of prompts.")
     name, value = find_member(BUILT_IN.get(env, env), "class", _is_env, "drillyard.resume(run, env=Class)")
     return env if env in BUILT_IN else name, _checked(value, name)
 
@@ -81,6 +85,18 @@ def find_member(name: str, what: str, suits: Callable[[object], bool], by_hand: 
             raise InputError(f"{attribute} has no file of its own. Pass the {what}: {by_hand}.")
         raise unknown(f"{what} of {source}", attribute, [key for key, value in vars(module).items() if suits(value)])
     return name, getattr(module, attribute)
+
+
+def find_function(choice: object, keyword: str) -> tuple[str, Callable[..., Any]]:
+    """The full name and the function of `file.py:function`, `package.module:function`, or a function."""
+    if callable(choice):
+        return f"{getattr(choice, '__module__', '')}:{getattr(choice, '__qualname__', '<locals>')}", choice
+    if not isinstance(choice, str) or not choice.rpartition(":")[0]:
+        raise InputError(f"--{keyword} takes file.py:function or package.module:function, not {choice!r}.")
+    name, function = find_member(choice, "function", callable, f"drillyard.resume(run, {keyword}=function)")
+    if not callable(function):
+        raise InputError(f"{choice} is not a function.")
+    return name, function
 
 
 def _is_env(value: object) -> bool:

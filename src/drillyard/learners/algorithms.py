@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
-from drillyard.envs.loading import find_member
+from drillyard.envs.loading import find_function
 from drillyard.errors import InputError, blame, unknown
 from drillyard.learners import credit
 from drillyard.learners.credit import Credits, Rule
@@ -49,10 +49,8 @@ ALGORITHMS = {
 
 def find_algorithm(choice: str | Rule, discount: float = 1.0) -> tuple[str, Algorithm]:
     """The full name and the algorithm of a built-in name, `file.py:function`, `package.module:function` or a rule."""
-    if callable(choice):
-        return f"{choice.__module__}:{getattr(choice, '__qualname__', '<locals>')}", Algorithm(choice)
-    if ":" in str(choice):
-        name, rule = find_member(choice, "function", callable, "drillyard.resume(run, algorithm=rule)")
+    if callable(choice) or ":" in str(choice):
+        name, rule = find_function(choice, "algorithm")
         return name, Algorithm(rule)
     if (name := str(choice).lower().replace("-", "_")) not in ALGORITHMS:
         raise InputError(f"{unknown('algorithm', str(choice), ALGORITHMS)} Your own credit rule is file.py:function.")

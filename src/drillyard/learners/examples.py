@@ -131,7 +131,7 @@ class Examples:
 
     def _turns(self, row: Conversation, chat: Chat) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
         """A long conversation keeps the turns that fit, from its start."""
-        episode = Episode.of(row.messages)
+        episode = Episode.of(row.messages, row.tools)
         wanted = [is_target(message) for message in row.messages[1:] if message["role"] == "assistant"]
         turns = []
         with suppress(TooLong):

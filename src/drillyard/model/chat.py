@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from drillyard.errors import InputError, TooLong
-from drillyard.records import Draw, Episode, Message, Prompt, Reply, Turn, plain_draw
+from drillyard.model.dialect import Dialect
+from drillyard.records import Action, Draw, Episode, Message, Prompt, Reply, Turn, plain_draw
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,10 @@ class Chat:
     `agents` are the tokens of the agents by name. That of the one being played opens the first user message.
     """
 
-    def __init__(self, tokenizer: Any, context: int, agents: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, context: int, agents: Mapping[str, str] | None = None, dialect: Dialect | None = None
+    ) -> None:
+        self.dialect = dialect or Dialect(tokenizer)
         self.tokenizer, self.context, self.agents = tokenizer, context, dict(agents or {})
         self.agent: str | None = None
         spec = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -66,10 +69,10 @@ class Chat:
         text: str = self._encoder.decode(ids, skip_special_tokens=False)
         return text
 
-    def reply(self, prompt: Prompt, draws: Sequence[Draw]) -> Reply:
+    def reply(self, prompt: Prompt, draws: Sequence[Draw], tools: Sequence[Message] = ()) -> Reply:
         ended = draws[-1].token in self.stops
         text = self.decode([draw.token for draw in draws[: len(draws) - ended]])
-        return Reply(text, not ended, prompt, tuple(draws))
+        return self.dialect.read(Reply(text, not ended, prompt, tuple(draws)), tools)
 
     def prompt(self, episode: Episode, reserve: int, whole: bool = False) -> Prompt:
         """The prompt of the next turn. Unless `whole`, old turns go until `reserve` tokens are left for the reply."""
@@ -77,7 +80,7 @@ class Chat:
         for dropped in range(
             last.prompt.dropped if last and last.prompt else 0, 1 if whole else max(len(episode.turns), 1)
         ):
-            text = self._render(episode.messages(dropped), add_generation_prompt=True)
+            text = self._render(episode.messages(dropped), episode.tools, prompting=True)
             ids = self._continue(last, text)
             if len(ids) + reserve <= self.context:
                 return Prompt(text, ids, dropped)
@@ -93,8 +96,10 @@ class Chat:
     def transcribed(self, episode: Episode, whole: bool = False) -> Iterator[Turn]:
         done = replace(episode, turns=())
         for turn in episode.turns:
-            ids = (*self.encode(self._escape(turn.reply.text, "assistant")), self.terminator)
-            reply = replace(turn.reply, prompt=self.prompt(done, len(ids), whole), draws=tuple(map(plain_draw, ids)))
+            text = self.dialect.write(Action.of(self._escaped(turn.reply.action.message())))
+            ids = (*self.encode(text), self.terminator)
+            prompt, draws = self.prompt(done, len(ids), whole), tuple(map(plain_draw, ids))
+            reply = replace(turn.reply, text=text.replace(BREAK, ""), prompt=prompt, draws=draws)
             done = replace(done, turns=(*done.turns, replace(turn, reply=reply)))
             yield done.turns[-1]
 
@@ -112,33 +117,36 @@ class Chat:
     def _continue(self, last: Reply | None, text: str) -> tuple[int, ...]:
         """Keep the very ids that were sampled, unless the template has rewritten what came before."""
         if last and last.prompt:
-            before = last.prompt.text + self._escape(last.text, "assistant")
-            if text.startswith(before):
-                said = (draw.token for draw in last.draws if draw.token not in self.stops)
-                return (*last.prompt.ids, *said, *self.encode(text[len(before) :]))
+            for spelled in (self._escape(last.text, "assistant"), last.text):  # a tool call's markers are real
+                if text.startswith(before := last.prompt.text + spelled):
+                    said = (draw.token for draw in last.draws if draw.token not in self.stops)
+                    return (*last.prompt.ids, *said, *self.encode(text[len(before) :]))
         return self.encode(text)
 
     def _escape(self, content: str, role: str) -> str:
         """Keep spelled-out control tokens as text. Templates read the assistant's own markers, so those stay."""
         return (self._specials if role == "assistant" else self._controls).sub(rf"\g<0>{BREAK}", content)
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        escaped = [message | {"content": self._escape(message["content"], message["role"])} for message in messages]
+    def _escaped(self, value: Any, role: str = "tool") -> Any:
+        """The same for all the text within a message or a tool's schema."""
+        if isinstance(value, dict):
+            role = "assistant" if value.get("role") == "assistant" else role
+            return {self._escaped(key, role): self._escaped(inner, role) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escaped(inner, role) for inner in value]
+        return self._escape(value, role) if isinstance(value, str) else value
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Message], prompting: bool) -> str:
+        escaped = self._escaped(messages)
         if self.agent:
             first = next((message for message in escaped if message["role"] == "user"), escaped[0])
             first["content"] = self.agents[self.agent] + first["content"]
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                escaped, tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except TemplateError as error:
-            raise InputError(f"The model's chat template refuses this conversation: {error}") from error
-        return text
+        return self.dialect.render(escaped, self._escaped(tools), prompting)
 
     def _find_terminator(self, controls: set[int]) -> int:
         """The control token that the template puts after the assistant's text."""
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell"}]
-        after = self.encode(self._render(exchange, add_generation_prompt=False).rpartition("Farewell")[2])
+        after = self.encode(self._render(exchange, (), prompting=False).rpartition("Farewell")[2])
         terminator: int | None = next((token for token in after if token in controls), self.tokenizer.eos_token_id)
         if terminator is None:
             raise InputError("The model's tokenizer has no token that ends a turn. Set its eos_token.")

@@ -13,6 +13,7 @@ from drillyard.errors import InputError, unknown
 from drillyard.machine import find_device
 from drillyard.model import adapters, agents
 from drillyard.model.chat import Chat, ensure_template
+from drillyard.model.dialect import Dialect
 from drillyard.model.hub import base_of, fetching
 from drillyard.model.kernels import best_precision
 from drillyard.model.network import Network
@@ -51,7 +52,7 @@ def load_chat(
     known, default = agents.read_agents(folder)
     tokens = agents.add_tokens(tokenizer, known, names, *spelling)
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or context
-    return Chat(tokenizer, min(limit, context), tokens).playing(default)
+    return Chat(tokenizer, min(limit, context), tokens, Dialect(tokenizer, config, options.thinking)).playing(default)
 
 
 def precision_of(options: ModelOptions) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import dropwhile
 
 import llguidance.hf
 import numpy as np
@@ -12,18 +13,20 @@ from torch import Tensor
 from drillyard.errors import InputError
 from drillyard.model.chat import Chat
 
+MARK = 12  # the most tokens that spell the end of reasoning
+
 
 class Patterns:
     """Says which tokens may follow a partial reply. Episodes repeat each other, so the answers are remembered."""
 
     def __init__(self, chat: Chat, vocabulary: int) -> None:
-        self._chat, self._vocabulary = chat, vocabulary
+        self.chat, self._vocabulary = chat, vocabulary
         self._matcher = lru_cache(64)(self._compile)
         self.allowed = lru_cache(4096)(self._allowed)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        return llguidance.hf.from_tokenizer(self._chat.tokenizer, self._vocabulary, self._chat.terminator)
+        return llguidance.hf.from_tokenizer(self.chat.tokenizer, self._vocabulary, self.chat.terminator)
 
     def _compile(self, pattern: str) -> LLMatcher:
         return LLMatcher(self._tokenizer, LLMatcher.grammar_from_regex(pattern), log_level=0)
@@ -43,6 +46,37 @@ class Patterns:
             )
         bits = int.from_bytes(mask, "little")
         return mask, bits.bit_length() - 1 if bits.bit_count() == 1 else None
+
+
+class Guide:
+    """Holds one reply to a pattern. Reasoning before the action is free, and so is a tool call in its place."""
+
+    def __init__(self, patterns: Patterns, pattern: str, tools: bool) -> None:
+        self._patterns, self._pattern, self._chat = patterns, pattern, patterns.chat
+        dialect = self._chat.dialect
+        self._call = self._chat.encode(dialect.call_opener)[0] if tools else None
+        self._think = self._chat.encode(dialect.marks[0])[0] if dialect.may_reason else None
+        self._start = None if dialect.reasons_first else 0  # where the action begins, once that is known
+
+    def allowed(self, reply: Sequence[int]) -> tuple[bytes | None, int | None]:
+        """The same as `Patterns.allowed`, or None for every token. Call it for each longer reply in turn."""
+        if len(reply) == 1 and reply[0] == self._think:
+            self._start = None
+        if self._start is None:
+            if self._chat.dialect.marks[1] not in self._chat.decode(reply[-MARK:]):
+                return None, None
+            self._start, self._pattern = len(reply), rf"\n{{0,2}}(?:{self._pattern})"
+        action = tuple(reply[self._start :])
+        exits = [self._think] * (not reply)
+        if self._call is not None:
+            said = list(dropwhile(lambda token: self._chat.decode([token]).isspace(), action))
+            if said[:1] == [self._call]:
+                return None, None
+            exits += [self._call] * (not said)
+        mask, forced = self._patterns.allowed(self._pattern, action)
+        if not (extra := sum({1 << token for token in exits if token is not None})):
+            return mask, forced
+        return (int.from_bytes(mask, "little") | extra).to_bytes(len(mask), "little"), None
 
 
 def pack(members: Tensor) -> bytes:

@@ -11,7 +11,7 @@ from drillyard.errors import DrillyardError
 from drillyard.model.attention import Cache
 from drillyard.model.forest import ROOT, Branch, Forest, Nodes, split
 from drillyard.model.network import Network
-from drillyard.model.pattern import Patterns, pack, restrict
+from drillyard.model.pattern import Guide, Patterns, pack, restrict
 from drillyard.records import Draw, Sampling
 
 PREFILL = 1024  # nodes in one forward pass
@@ -23,6 +23,7 @@ class Request:
     prompt: tuple[int, ...]
     pattern: str | None
     rng: random.Random
+    tools: bool = False  # a call may stand in place of the pattern
 
 
 @dataclass
@@ -31,6 +32,7 @@ class _Row:
 
     request: Request
     pending: list[int]
+    guide: Guide | None
     path: Nodes = field(default_factory=lambda: ROOT)
     draws: list[Draw] = field(default_factory=list)
     allowed: bytes | None = None
@@ -55,7 +57,7 @@ class Sampler:
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Draw]]:
         """A reply to each request, with its terminator unless the length limit cut it."""
-        rows = [_Row(request, list(request.prompt)) for request in requests]
+        rows = [_Row(request, list(request.prompt), self._guide(request)) for request in requests]
         prompts = [request.prompt for request in requests]
         for part in split(prompts, self.network.cache_budget, sampling.max_new_tokens):
             self._make_room([prompts[index] for index in part], len(part) * sampling.max_new_tokens)
@@ -65,6 +67,9 @@ class Sampler:
                 self._compute(live)
                 self._draw(live, sampling)
         return [row.draws for row in rows]
+
+    def _guide(self, request: Request) -> Guide | None:
+        return None if request.pattern is None else Guide(self._patterns, request.pattern, request.tools)
 
     def _make_room(self, prompts: Sequence[tuple[int, ...]], reserve: int) -> None:
         needed = len(self._forest) + self._forest.missing(prompts) + reserve
@@ -76,9 +81,9 @@ class Sampler:
         while len(row.draws) < sampling.max_new_tokens:
             if row.draws and row.draws[-1].token in self.network.chat.stops:
                 break
-            if row.request.pattern is None:
+            if row.guide is None:
                 return True
-            row.allowed, forced = self._patterns.allowed(row.request.pattern, tuple(draw.token for draw in row.draws))
+            row.allowed, forced = row.guide.allowed([draw.token for draw in row.draws])
             if forced is None:
                 return True
             row.add(Draw(forced, 0.0, row.allowed, row.allowed))

@@ -1,6 +1,7 @@
 """A model whose weights are on this machine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from drillyard.model.network import Network
@@ -19,18 +20,24 @@ class LocalPolicy:
         chat = self.sampler.network.chat
         prompts = [chat.prompt(view.episode, self.sampling.max_new_tokens) for view in views]
         requests = [
-            Request(prompt.ids, view.pattern if self.pattern else None, view.rng)
+            Request(prompt.ids, view.pattern if self.pattern else None, view.rng, bool(view.episode.tools))
             for prompt, view in zip(prompts, views, strict=True)
         ]
-        return list(map(chat.reply, prompts, self.sampler.sample(requests, self.sampling)))
+        tools = [view.episode.tools for view in views]
+        return list(map(chat.reply, prompts, self.sampler.sample(requests, self.sampling), tools))
 
 
-class BasePolicy:
-    """A trained model's own weights, with its adapter off."""
+class BorrowedPolicy:
+    """The weights in training, as they are within `switch`: with the adapter off, or as they began."""
 
-    def __init__(self, network: Network, sampling: Sampling) -> None:
-        self._network, self._policy = network, LocalPolicy(Sampler(network), sampling)
+    def __init__(
+        self, network: Network, sampling: Sampling, switch: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._network, self._switch, self._policy = network, switch, LocalPolicy(Sampler(network), sampling)
 
     def __call__(self, views: Sequence[View]) -> list[Reply]:
-        with self._network.without_adapter():
-            return self._policy(views)
+        version = self._network.version
+        with self._switch():
+            replies = self._policy(views)
+        self._network.version = version  # the weights are as they were, so every sampler's cache still holds
+        return replies

@@ -13,7 +13,7 @@ from drillyard.records import Message, Reply
 
 
 def expert(views: Sequence[View]) -> list[Reply]:
-    return [Reply(view.expert()) for view in views]
+    return [Reply.of(view.expert()) for view in views]
 
 
 def at_random(views: Sequence[View]) -> list[Reply]:
@@ -45,6 +45,6 @@ def from_function(function: Callable[[list[Message]], str]) -> Policy:
             actions = [function(view.episode.messages()) for view in views]
         if not all(isinstance(action, str) for action in actions):
             raise InputError("The policy must return its action as a string.")
-        return list(map(Reply, actions))
+        return list(map(Reply.of, actions))
 
     return policy

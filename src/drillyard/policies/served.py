@@ -8,6 +8,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from multiprocessing.pool import ThreadPool
@@ -17,8 +18,8 @@ from typing import Any, TypeVar
 from drillyard.errors import DrillyardError, InputError, TooLong, Unavailable
 from drillyard.options import ReplyOptions
 from drillyard.policies.base import Policy, View
-from drillyard.policies.services import find_service
-from drillyard.records import Prompt, Reply, Sampling
+from drillyard.policies.services import Said, find_service
+from drillyard.records import Action, Prompt, Reply, Sampling
 from drillyard.web import Refused
 
 T = TypeVar("T")
@@ -53,14 +54,14 @@ class Served:
         """The server says whether a prompt fits. Old turns go whole until it does."""
         episode = view.episode
         for dropped in range(episode.dropped, max(len(episode.turns), 1)):
-            request = self._service.request(episode.messages(dropped), sampling, seed)
+            request = self._service.request(episode.messages(dropped), episode.tools, sampling, seed)
             key = hashlib.sha256(json.dumps([self._identity, request], sort_keys=True).encode()).hexdigest()
             if row := self._cached("SELECT reply FROM replies WHERE request = ?", key):
                 reply = json.loads(row[0])
             elif reply := self._patiently(partial(self._complete, request)):
                 self._cached("INSERT OR IGNORE INTO replies VALUES (?, ?)", key, json.dumps(reply))
             if reply:
-                return Reply(reply[0], reply[1], Prompt("", (), dropped) if dropped else None)
+                return replace(_as_reply(*reply), prompt=Prompt("", (), dropped) if dropped else None)
         raise TooLong(
             f"The system prompt, the task and the latest turn do not fit the context of {self._name}. "
             "Shorten them, or raise the context: --context for Ollama, and otherwise the server's own setting."
@@ -72,7 +73,7 @@ class Served:
         except (LookupError, TypeError, AttributeError):
             raise Unavailable(f"{self._service.site.url} sent something that is not a list of models") from None
 
-    def _complete(self, request: dict[str, Any]) -> tuple[str, bool] | None:
+    def _complete(self, request: dict[str, Any]) -> Said | None:
         site = self._service.site
         try:
             answer = site.ask(self._service.path, request)
@@ -114,3 +115,10 @@ class Served:
                 return connection.execute(statement, values).fetchone()
         except sqlite3.Error as error:
             raise DrillyardError(f"{self._file} failed: {error}. Remove it, or pass --no-reply-cache.") from None
+
+
+def _as_reply(text: str, truncated: bool, parts: dict[str, Any] | None = None) -> Reply:
+    try:
+        return Reply.of(Action.of({"content": text} | (parts or {}), truncated))
+    except ValueError as error:
+        return Reply(text + json.dumps(parts and parts["tool_calls"]), truncated, flaw=str(error))

@@ -1,7 +1,9 @@
 """The two chat protocols of served models. Every sampling setting is sent, since servers' defaults are not neutral."""
 
+import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -12,6 +14,8 @@ from drillyard.records import Message, Sampling
 from drillyard.web import Site, checked_url, is_local
 
 OPENAI = "https://api.openai.com/v1"
+Tools = Sequence[Message]
+Said = tuple[str, bool, Message]  # the text, whether it was cut, and any reasoning and tool calls
 
 
 class Service(Protocol):
@@ -22,10 +26,10 @@ class Service(Protocol):
     def identify(self) -> object:
         """What tells these weights from others that were once served under the same name."""
 
-    def request(self, messages: list[Message], sampling: Sampling, seed: int) -> dict[str, Any]: ...
+    def request(self, messages: list[Message], tools: Tools, sampling: Sampling, seed: int) -> Message: ...
 
-    def read(self, answer: Any) -> tuple[str, bool] | None:
-        """The text, and whether it was cut. None where the prompt left no room. Raises on anything but a reply."""
+    def read(self, answer: Any) -> Said | None:
+        """None where the prompt left no room. Raises on anything but a reply."""
 
 
 def find_service(name: str, options: ReplyOptions) -> Service:
@@ -50,18 +54,22 @@ class Ollama:
         listed = (self.site.find("/api/tags") or {}).get("models") or []
         return [model.get("digest") for model in listed if model["name"].lower() in names]
 
-    def request(self, messages: list[Message], sampling: Sampling, seed: int) -> dict[str, Any]:
+    def request(self, messages: list[Message], tools: Tools, sampling: Sampling, seed: int) -> Message:
         settings = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0, "min_p": 0, "seed": seed}
         settings |= {"repeat_penalty": 1, "num_predict": sampling.max_new_tokens, "num_ctx": self._options.context}
         whole = {"stream": False, "truncate": False, "shift": False}
-        return {"model": self._model, "messages": messages, "options": settings} | whole
+        names = {"reasoning_content": "thinking", "name": "tool_name"}
+        messages = [{names.get(key, key): value for key, value in message.items()} for message in messages]
+        more: Message = {"think": self._options.thinking == "on"} if self._options.thinking else {}
+        more |= {"tools": tools} if tools else {}
+        return {"model": self._model, "messages": messages, "options": settings} | whole | more
 
-    def read(self, answer: Any) -> tuple[str, bool] | None:
+    def read(self, answer: Any) -> Said | None:
         if "error" in answer or answer.get("done") is False:
             raise ValueError
         if answer.get("prompt_eval_count", 0) + answer.get("eval_count", 0) >= self._options.context:
             return None
-        return _text(answer["message"]["content"]), answer.get("done_reason") == "length"
+        return _text(answer["message"]["content"]), answer.get("done_reason") == "length", _parts(answer["message"])
 
 
 class OpenAi:
@@ -72,6 +80,7 @@ class OpenAi:
         url = checked_url(url or usual)
         self.site = _site(url if urlsplit(url).path else f"{url}/v1", usual, "OPENAI_API_KEY", options)
         self._model, self._extended, self._seconds = model, is_local(url), options.request_timeout
+        self._thinking = options.thinking
 
     def identify(self) -> object:
         listed = (self.site.find("/models") or {}).get("data") or []
@@ -84,20 +93,34 @@ class OpenAi:
         file = Path((root.find("/props") or {}).get("model_path", ""))
         return [(model["id"], model.get("meta")) for model in listed], file.is_file() and file.stat().st_mtime_ns
 
-    def request(self, messages: list[Message], sampling: Sampling, seed: int) -> dict[str, Any]:
+    def request(self, messages: list[Message], tools: Tools, sampling: Sampling, seed: int) -> Message:
         limit = "max_completion_tokens" if self.site.url == OPENAI else "max_tokens"
         settings = {"temperature": sampling.temperature, "top_p": sampling.top_p, limit: sampling.max_new_tokens}
         settings |= {"top_k": 0, "min_p": 0} if self._extended else {}  # hosted services refuse these
-        return {"model": self._model, "messages": messages, "seed": seed} | settings
+        more: Message = {"tools": tools} if tools else {}
+        if self._thinking and self._extended:
+            more["chat_template_kwargs"] = dict.fromkeys(("enable_thinking", "thinking"), self._thinking == "on")
+        elif self._thinking:
+            more["reasoning_effort"] = "medium" if self._thinking == "on" else "none"
+        return {"model": self._model, "messages": list(map(self._message, messages)), "seed": seed} | settings | more
 
-    def read(self, answer: Any) -> tuple[str, bool] | None:
+    def _message(self, message: Message) -> Message:
+        """A call's arguments travel as text."""
+        calls = [
+            call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+            for call in message.get("tool_calls", ())
+        ]
+        kept = {key: value for key, value in message.items() if key != "reasoning_content" or self._extended}
+        return kept | {"tool_calls": calls} if calls else kept
+
+    def read(self, answer: Any) -> Said | None:
         if answer.get("system_fingerprint") == "fp_ollama":
             raise InputError(f"By this protocol Ollama cuts long prompts without a word. Use ollama:{self._model}.")
         choice = answer["choices"][0]
         message, ending = choice["message"], choice.get("finish_reason")
-        nothing = "" if ending in ("length", "content_filter") else None  # all of it was reasoning, or was withheld
+        nothing = "" if ending in ("length", "content_filter") or _parts(message) else None
         content = (message.get("refusal") or nothing) if message.get("content") is None else message["content"]
-        return _text(content), ending == "length"
+        return _text(content), ending == "length", _parts(message)
 
 
 def _site(url: str, usual: str, variable: str, options: ReplyOptions) -> Site:
@@ -105,6 +128,12 @@ def _site(url: str, usual: str, variable: str, options: ReplyOptions) -> Site:
     trusted = is_local(checked_url(url)) or urlsplit(url)[:2] == urlsplit(usual)[:2]
     own, other = os.environ.get(variable), os.environ.get("DRILLYARD_API_KEY")
     return Site(url, (own or other) if trusted else other, options.request_timeout)
+
+
+def _parts(message: Message) -> Message:
+    reasoning = message.get("reasoning_content") or message.get("reasoning") or message.get("thinking")
+    parts = {"reasoning_content": _text(reasoning or ""), "tool_calls": list(message.get("tool_calls") or ())}
+    return {key: value for key, value in parts.items() if value}
 
 
 def _text(content: object) -> str:

@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 def transcript(episode: Episode) -> str:
     turns = (_turn(turn, echo=True) for turn in episode.turns)
-    return printable("\n".join([_text(episode.opening), *turns, _ending(episode)]))
+    return printable("\n".join([_text(episode.opening), *turns, ending(episode)]))
 
 
 class Narrator:
@@ -28,10 +28,8 @@ class Narrator:
         if episode.outcome == "unavailable":
             return
         lines = [_turn(episode.turns[-1], self._echo)] if episode.turns else [episode.system, _text(episode.opening)]
-        if not self._echo and episode.turns and episode.turns[-1].malformed:
+        if not self._echo and episode.turns and episode.turns[-1].malformed and episode.turns[-1].pattern:
             lines.append(f"An action must match: {episode.turns[-1].pattern}")
-        if episode.outcome:
-            lines.append(_ending(episode))
         print(printable("\n".join(filter(None, lines))), file=sys.stderr, flush=True)
 
 
@@ -43,5 +41,5 @@ def _text(observation: Observation) -> str:
     return "\n".join(message["content"] for message in as_messages(observation))
 
 
-def _ending(episode: Episode) -> str:
+def ending(episode: Episode) -> str:
     return f"[{str(episode.outcome).replace('_', ' ')}, reward {episode.reward:.2f}]"

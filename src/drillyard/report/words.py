@@ -15,6 +15,8 @@ def evaluation(figures: Mapping[str, Any]) -> str:
             parts.append(levels({level: part["success"] for level, part in figures["levels"].items()}))
     if rate := figures.get("malformed_rate"):
         parts.append(f"{rate:.1%} of turns malformed")
+    if cut := figures.get("truncated_turns"):
+        parts.append(f"{cut} replies cut")
     if aside := figures.get("outcomes", {}).get("unavailable"):
         parts.append(f"{aside} set aside")
     return ", ".join(parts)
@@ -69,7 +71,7 @@ def verdict(report: Mapping[str, Any]) -> str:
         finding = "It got worse" if interval and interval[1] < 0 else "No clear change"
     text = f"{finding}: {_change(gain)} on held-out tasks."
     if gain["success"] is None:
-        text += " The environment does not know success, so this rests on reward alone."
+        text += " Nothing says what counts as solved, so this rests on reward alone."
     if own := report.get("gain_after_warm"):
         text += f" The reward steps' own part is {_change(own)}."
     return text

@@ -7,12 +7,12 @@ whole life suits objects that belong to the thread that made them, such as a SQL
 import asyncio
 import inspect
 import json
-import math
 import re
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from queue import SimpleQueue
@@ -20,8 +20,10 @@ from typing import Any, TypeVar
 
 from drillyard.envs.base import Env
 from drillyard.envs.loading import Recipe
-from drillyard.errors import InputError, blame
-from drillyard.records import Action, Message, Observation, Rules, Step, Task, is_message
+from drillyard.errors import DrillyardError, InputError, blame, summary
+from drillyard.records import Action, Episode, Message, Observation, Rules, Step, Task, ToolCall, is_message
+from drillyard.rollout.tools import Toolbox
+from drillyard.rollout.values import added, as_columns, is_number, one_each, plain
 
 T = TypeVar("T")
 
@@ -45,6 +47,7 @@ class Instance:
         self._changed = threading.Condition()
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._env: Env | None = None
+        self.toolbox = Toolbox(())
         self._call = ("__init__", time.monotonic())  # the latest, and when it began
         threading.Thread(target=self._serve, daemon=True).start()
 
@@ -59,7 +62,7 @@ class Instance:
 
     def wait(self, future: Future[T]) -> T:
         if self.pauses(future):
-            raise InputError(f"{self._name(self._call[0])} asks another player, which only reset and step can.")
+            raise InputError(f"{self._name(self._call[0])} asks another player, which only reset, step and score can.")
         return future.result()
 
     def pauses(self, future: Future[Any]) -> bool:
@@ -96,25 +99,66 @@ class Instance:
         with blame(self._name("__init__")):
             self._env = self._recipe.make()
         if self._players:
-            self._env.players = {name: partial(self._ask, name) for name in self._players}
+            self._env.players = self._bound_players()
 
     def reset(self, task: Task) -> Observation:
-        # A copy of the task has a fresh random stream.
-        return self._observation(self._invoke("reset", replace(task)), "reset")
+        # A copy of the task has a fresh random stream, and a row that is the instance's own to change.
+        return self._observation(self._invoke("reset", replace(task, row=deepcopy(task.row))), "reset")
 
     def step(self, action: Action) -> tuple[Step, dict[str, float]]:
-        """The step, and its reward as columns."""
-        step = self._invoke("step", action)
+        """The step, and its reward as columns. Calls of tools that are functions are made here instead."""
+        if not (action.tool_calls and self.toolbox.has_functions):
+            return self._checked(self._invoke("step", action), "step")
+        results, rewards, info = list[Message](), dict[str, float](), dict[str, Any]()
+        for call in action.tool_calls:
+            step, columns = self._checked(self._use(call), call.name)
+            results += (
+                [{"role": "tool", "content": step.observation}]
+                if isinstance(step.observation, str)
+                else step.observation
+            )
+            rewards, info = added(rewards, columns), info | dict(step.info)
+            if step.done:
+                break
+        return replace(step, observation=results, info=info), rewards
+
+    def score(self, episodes: Sequence[Episode]) -> list[dict[str, float]]:
+        """The columns that the environment adds for each episode. A class method needs no instance."""
+        cls = self._recipe.cls
+        if isinstance(inspect.getattr_static(cls, "score"), classmethod | staticmethod):
+            asking = {"ask": classmethod(cls.ask), "players": self._bound_players()}  # type: ignore[arg-type]
+            judge: Any = type(cls.__name__, (cls,), asking)
+        else:
+            self.build()
+            judge = self._env
+        values = one_each(self._run("score", judge.score, list(episodes)), len(episodes), self._name("score"))
+        return [{} if value is None else as_columns(value, "score", self._name("score")) for value in values]
+
+    def _use(self, call: ToolCall) -> Step:
+        """The errors that wrong arguments cause are the agent's to read. Any other is a bug."""
+
+        def attempt(job: Callable[[], Any]) -> Any:
+            try:
+                return finished(job())
+            except (ValueError, LookupError, ArithmeticError) as error:
+                if isinstance(error, DrillyardError):
+                    raise
+                return summary(error)
+
+        result = self._run(call.name, attempt, partial(self.toolbox.call, call))
+        if isinstance(result, Step):
+            return result
+        return Step(result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False), {})
+
+    def _checked(self, step: Any, method: str) -> tuple[Step, dict[str, float]]:
         if not isinstance(step, Step):
-            raise InputError(f"{self._name('step')} must return a Step, not {type(step).__name__}.")
+            raise InputError(f"{self._name(method)} must return a Step, not {type(step).__name__}.")
         if not isinstance(step.info, Mapping):
-            raise InputError(f"{self._name('step')} must give a dict as `info`, not {type(step.info).__name__}.")
-        columns = step.reward if isinstance(step.reward, Mapping) else {"reward": step.reward}
-        for name, value in columns.items():
-            if not _is_number(value):
-                raise InputError(f"{self._name('step')} gave {value!r} for '{name}'. A reward is a finite number.")
-        step = replace(step, observation=self._observation(step.observation, "step"), info=_plain(dict(step.info)))
-        return step, {str(name): float(value) for name, value in columns.items()}
+            raise InputError(f"{self._name(method)} must give a dict as `info`, not {type(step.info).__name__}.")
+        columns = as_columns(step.reward, "reward", self._name(method))
+        return replace(
+            step, observation=self._observation(step.observation, method), info=plain(dict(step.info))
+        ), columns
 
     def expert(self) -> str:
         action = self._invoke("expert")
@@ -135,14 +179,20 @@ class Instance:
         ):
             raise InputError(f"{self._name('system')}, reminder and action_pattern must be strings.")
         for name in ("malformed_reward", "timeout_reward"):
-            if not _is_number(getattr(rules, name)):
+            if not is_number(getattr(rules, name)):
                 raise InputError(f"{self._name(name)} must be a finite number.")
         try:
             re.compile(rules.action_pattern or "")
         except re.error as error:
             raise InputError(f"{self._name('action_pattern')} is not a regular expression: {error}.") from None
         kind, task_id = (None if value is None else str(value) for value in (rules.kind, rules.task_id))
-        return replace(rules, kind=kind, task_id=task_id)
+        if rules.tools != self.toolbox.given:
+            with blame(self._name("tools")):
+                self.toolbox = Toolbox(rules.tools)
+        return replace(rules, kind=kind, task_id=task_id, tools=self.toolbox.schemas)
+
+    def _bound_players(self) -> dict[str, Any]:
+        return {name: partial(self._ask, name) for name in self._players}
 
     async def _ask(self, player: str, messages: list[Message], pattern: str | None) -> str:
         question = Question(player, messages, pattern, Future())
@@ -161,20 +211,18 @@ class Instance:
                 self._changed.notify_all()
 
     def _invoke(self, method: str, *arguments: object) -> Any:
-        self._call = (method, time.monotonic())
-        with blame(self._name(method)):
-            result = getattr(self._env, method)(*arguments)
-            if inspect.isawaitable(result):
-                with _LOOP_LOCK:
-                    loop = _event_loop()
-                result = asyncio.run_coroutine_threadsafe(_awaited(result), loop).result()
-        return result
+        return self._run(method, getattr(self._env, method), *arguments)
+
+    def _run(self, name: str, function: Callable[..., Any], *arguments: object) -> Any:
+        self._call = (name, time.monotonic())
+        with blame(self._name(name)):
+            return finished(function(*arguments))
 
     def _observation(self, value: Any, method: str) -> Observation:
         if isinstance(value, str):
             return value
         if isinstance(value, list) and all(map(is_message, value)):
-            return [_plain(message) for message in value]
+            return [plain(message) for message in value]
         raise InputError(
             f"{self._name(method)} gave {type(value).__name__} as its observation. "
             "Give a string, or a list of messages that each have a role and text content."
@@ -184,19 +232,13 @@ class Instance:
         return f"{self._recipe.cls.__name__}.{member}"
 
 
-def _plain(data: dict[str, Any]) -> dict[str, Any]:
-    """A copy in strict JSON, since the environment may go on changing its own. What JSON cannot hold becomes text."""
-    try:
-        return dict(json.loads(json.dumps(data, default=repr), parse_constant=str)) if data else {}
-    except (TypeError, ValueError):  # keys that are not text, or a cycle
-        return {str(key): value if isinstance(value, str) else repr(value) for key, value in data.items()}
-
-
-def _is_number(value: object) -> bool:
-    try:
-        return math.isfinite(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        return False
+def finished(result: Any) -> Any:
+    """The result of a call that may have been async."""
+    if not inspect.isawaitable(result):
+        return result
+    with _LOOP_LOCK:
+        loop = _event_loop()
+    return asyncio.run_coroutine_threadsafe(_awaited(result), loop).result()
 
 
 async def _awaited(result: Awaitable[T]) -> T:

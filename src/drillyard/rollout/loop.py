@@ -2,22 +2,26 @@
 
 import random
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import groupby
 
 from drillyard.envs.loading import Recipe
-from drillyard.errors import InputError, Unavailable
+from drillyard.errors import DrillyardError, InputError, TooLong, Unavailable
 from drillyard.policies.base import Policy, View
-from drillyard.records import Action, Episode, Outcome, Reply, Rules, Task, Turn
+from drillyard.records import Episode, Outcome, Reply, Row, Rules, Task, Turn
 from drillyard.rollout.instance import Instance, Question
+from drillyard.rollout.rewards import Grader
+from drillyard.rollout.values import added, rewarded
 
 MALFORMED = "That reply is not in the required format."
 RECENT, SLOPPY = 50, 0.2  # episodes, and the share of their turns past which the reminder is there from the start
 TRIES = 8  # at making the first instance
+DOWN = 4  # where a player fails so many episodes or groups before it answers one, it is not asked again
 GRACE = 2.0  # seconds for environments to close when the loop ends in an error
 
 Watcher = Callable[[Episode], None]
@@ -31,6 +35,7 @@ class Arena:
     parallel: int = 128
     timeout: float = 60.0
     players: Mapping[str, Callable[[], Policy]] = field(default_factory=dict)  # each makes the policy of one wave
+    grader: Grader | None = None
 
     @cached_property
     def rules(self) -> Rules:
@@ -67,7 +72,17 @@ class Arena:
             recent = [turn.malformed for episode in episodes[-RECENT:] for turn in episode.turns]
             _Wave(self, watch).play(seats, policy, sum(recent) > SLOPPY * len(recent) if recent else remind)
             episodes += [seat.episode for seat in seats]
-        return episodes
+        if policy and self.grader:
+            episodes = self.grader.graded(episodes)
+        return self._scored(episodes, seed) if policy and self.recipe.has_score else episodes
+
+    def _scored(self, episodes: Sequence[Episode], seed: str) -> list[Episode]:
+        seats = [_Seat(episode, random.Random(f"{seed}/score/{index}")) for index, episode in enumerate(episodes)]
+        finished = (seat for seat in seats if seat.episode.outcome != "unavailable")
+        groups = [list(group) for _, group in groupby(finished, lambda seat: seat.episode.task.key)]
+        for start in range(0, len(groups), self.parallel):
+            _Wave(self, lambda episode: None, judging=True).score(groups[start : start + self.parallel])
+        return [seat.episode for seat in seats]
 
 
 @dataclass
@@ -92,7 +107,9 @@ class _Table:
         self.rules = rules = self.instance.rules()
         system = "\n".join(filter(None, [rules.system, rules.reminder])) if remind else rules.system
         for seat in self.seats:
-            start = Episode(seat.episode.task, system, opening, rules.kind, rules.task_id)
+            task = seat.episode.task
+            name = rules.task_id or (task.row.name if isinstance(task.row, Row) else None)
+            start = Episode(task, system, opening, rules.kind, name, tools=rules.tools)
             seat.episode, seat.opened = replace(start, asked=seat.episode.asked), True
 
     def replay(self) -> None:
@@ -121,12 +138,14 @@ class _Table:
         if done or self._used([*self.seats[0].episode.turns, turn]) >= self.rules.max_turns:
             outcome = "solved" if solved else "failed" if done else "out_of_turns"
         if outcome == "out_of_turns" and self.rules.timeout_reward:
-            turn = replace(
-                turn, rewards={**turn.rewards, "timeout": turn.rewards.get("timeout", 0) + self.rules.timeout_reward}
-            )
+            turn = replace(turn, rewards=added(turn.rewards, {"timeout": self.rules.timeout_reward}))
         for seat, reply in zip(self.seats, replies, strict=True):
             turns = (*seat.episode.turns, replace(turn, reply=reply))
             seat.episode = replace(seat.episode, turns=turns, outcome=outcome)
+
+    def score(self) -> None:
+        for seat, columns in zip(self.seats, self.instance.score([seat.episode for seat in self.seats]), strict=True):
+            seat.episode = rewarded(seat.episode, columns)
 
     def expert(self) -> str:
         try:
@@ -145,12 +164,13 @@ class _Table:
 
     def _take(self, reply: Reply) -> tuple[Turn, bool, bool]:
         """The turn, whether it ends the episode, and whether it solves the task."""
-        pattern, texts = self.rules.action_pattern, (reply.text, reply.text.strip())
-        text = next((text for text in texts if not pattern or re.fullmatch(pattern, text)), None)
-        if text is None:
+        pattern, action = self.rules.action_pattern, reply.action
+        free = not pattern or action.tool_calls
+        text = next((text for text in (str(action), action.strip()) if free or re.fullmatch(pattern or "", text)), None)
+        if (complaint := self.instance.toolbox.complaint(reply)) or text is None:
             rewards = {"malformed": self.rules.malformed_reward} if self.rules.malformed_reward else {}
-            return Turn(reply, self.rules.reminder or MALFORMED, rewards, pattern, malformed=True), False, False
-        step, rewards = self.instance.step(Action(text, reply.truncated))
+            return Turn(reply, complaint or self.rules.reminder or MALFORMED, rewards, pattern, True), False, False
+        step, rewards = self.instance.step(action.saying(text))
         self.rules = self.instance.rules()
         return Turn(reply, step.observation, rewards, pattern, info=step.info), bool(step.done), bool(step.solved)
 
@@ -158,14 +178,14 @@ class _Table:
 class _Wave:
     """The episodes that are played at once."""
 
-    def __init__(self, arena: Arena, watch: Watcher) -> None:
-        self._arena, self._watch = arena, watch
+    def __init__(self, arena: Arena, watch: Watcher, judging: bool = False) -> None:
+        self._arena, self._watch, self._judging = arena, watch, judging
         self._share = arena.rules.deterministic and not arena.players  # whose replies a replay would not repeat
         self._players = {name: make() for name, make in arena.players.items()}
         self._closing: dict[Instance, Future[None] | None] = {}
 
     def play(self, seats: Sequence[_Seat], policy: Policy | None, remind: bool) -> None:
-        try:
+        with self._closing_after():
             alike: dict[object, list[_Seat]] = {}
             for index, seat in enumerate(seats):
                 alike.setdefault(seat.episode.task.key if self._share else index, []).append(seat)
@@ -173,6 +193,16 @@ class _Wave:
             tables = self._run([(table, partial(table.open, remind)) for table in tables])
             while tables and policy:
                 tables = self._turn(tables, policy)
+
+    def score(self, groups: Sequence[list[_Seat]]) -> None:
+        with self._closing_after():
+            tables = [_Table(self._instance(), group) for group in groups]
+            self._run([(table, table.score) for table in tables])
+
+    @contextmanager
+    def _closing_after(self) -> Iterator[None]:
+        try:
+            yield
             for instance, closed in self._closing.items():
                 if closed:
                     with suppress(Unavailable):  # the episode is over, and stands
@@ -222,25 +252,53 @@ class _Wave:
     def _answer(self, tables: Sequence[_Table]) -> None:
         """Each player answers all that it was asked in one batch. The time this takes is not the environments'."""
         asked = [(table.seats[0], question) for table in tables for question in table.instance.questions()]
-        answers: list[tuple[tuple[_Seat, Question], Reply]] = []
+        answers: list[tuple[tuple[_Seat, Question], Reply | Unavailable]] = []
         try:
-            for name, policy in self._players.items():
-                own = [(seat, question) for seat, question in asked if question.player == name]
-                views = [View(Episode.of(question.messages), question.pattern, seat.rng, str) for seat, question in own]
-                answers += zip(own, policy(views) if views else (), strict=True)
+            for name in self._players:
+                if own := [(seat, question) for seat, question in asked if question.player == name]:
+                    views = [View(Episode.of(each.messages), each.pattern, seat.rng, str) for seat, each in own]
+                    answers += zip(own, self._replies(name, views), strict=True)
         except BaseException:
             for _, question in asked:
                 question.answer.cancel()
             raise
         for (seat, question), reply in answers:
-            turn = len(seat.episode.turns) + seat.opened
-            record = {"turn": turn, "player": question.player, "messages": question.messages, "reply": reply.text}
-            seat.episode = replace(seat.episode, asked=(*seat.episode.asked, record))
+            if isinstance(reply, Reply):
+                turn = len(seat.episode.turns) + seat.opened
+                record = {"turn": turn, "player": question.player, "messages": question.messages, "reply": reply.text}
+                seat.episode = replace(seat.episode, asked=(*seat.episode.asked, record))
         for table in tables:
             table.instance.restart_clock()
         for (_, question), reply in answers:
-            if question.answer.set_running_or_notify_cancel():
-                question.answer.set_result(reply.text)
+            if not question.answer.set_running_or_notify_cancel():
+                continue
+            if isinstance(reply, Reply):
+                question.answer.set_result(reply.action)
+            else:
+                question.answer.set_exception(reply)
+
+    def _replies(self, name: str, views: Sequence[View]) -> Sequence[Reply | Unavailable]:
+        """Where a batch fails, each question is asked alone, so that only those that fail are set aside."""
+
+        def attempt(views: Sequence[View]) -> Sequence[Reply | Unavailable]:
+            try:
+                return self._players[name](views)
+            except DrillyardError as error:
+                failed = isinstance(error, TooLong) or not isinstance(error, InputError)
+                if not (isinstance(error, Unavailable) or (self._judging and failed)):
+                    raise
+                return [Unavailable(f"The player '{name}' failed. {error}")] * len(views)
+
+        if isinstance((replies := attempt(views))[0], Reply) or len(views) == 1:
+            return replies
+        alone: list[Reply | Unavailable] = []
+        failed: dict[random.Random, Unavailable] = {}  # by the stream of the episode or group that asked
+        for view in views:
+            down = len(failed) >= DOWN and not any(isinstance(reply, Reply) for reply in alone)
+            alone += alone[-1:] if down else [failed[view.rng]] if view.rng in failed else attempt([view])
+            if isinstance(alone[-1], Unavailable):
+                failed[view.rng] = alone[-1]
+        return alone
 
     def _instance(self) -> Instance:
         instance = Instance(self._arena.recipe, self._arena.timeout, self._players)

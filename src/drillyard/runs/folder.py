@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -116,7 +115,7 @@ def require_free(path: Path) -> None:
 
 def fresh_path(env: str) -> Path:
     """A new place under runs/, named for the environment and the time."""
-    stem = "remote" if "://" in env else re.split(r"[:.]", env)[-1].lower()
+    stem = "remote" if "://" in env else (env.rpartition(":")[2] if ":" in env else Path(env).stem).strip("<>").lower()
     name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in count(1))
     return next(path for path in paths if not path.exists())

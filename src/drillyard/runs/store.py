@@ -9,7 +9,7 @@ import sqlalchemy as sql
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from drillyard.errors import DrillyardError, InputError, summary
-from drillyard.records import Episode, Prompt, Reply, Result, Task, Turn
+from drillyard.records import Action, Episode, Prompt, Reply, Result, Task, Turn
 
 EPISODES = sql.Table(
     "episodes",
@@ -106,6 +106,7 @@ def _row(episode: Episode) -> dict[str, Any]:
             "dropped": turn.reply.prompt.dropped if turn.reply.prompt else 0,
             "info": turn.info,
         }
+        | ({} if turn.reply.parsed is None else {"parsed": turn.reply.parsed.message()})
         for turn in episode.turns
     ]
     return {
@@ -124,6 +125,7 @@ def _row(episode: Episode) -> dict[str, Any]:
             "turns": turns,
             "fault": episode.fault,
             "asked": episode.asked,
+            "tools": episode.tools,
         },
     }
 
@@ -133,7 +135,12 @@ def _episode(row: sql.Row[Any]) -> Episode:
     text = row.transcript
     turns = tuple(
         Turn(
-            Reply(turn["action"], turn["truncated"], Prompt("", (), turn["dropped"]) if turn["dropped"] else None),
+            Reply(
+                turn["action"],
+                turn["truncated"],
+                Prompt("", (), turn["dropped"]) if turn["dropped"] else None,
+                parsed=Action.of(turn["parsed"], turn["truncated"]) if "parsed" in turn else None,
+            ),
             turn["observation"],
             turn["rewards"],
             turn["pattern"],
@@ -143,5 +150,5 @@ def _episode(row: sql.Row[Any]) -> Episode:
         for turn in text["turns"]
     )
     task = Task(row.seed, row.split, row.level, text["id"])
-    ending = row.outcome, text["fault"], tuple(text.get("asked", ()))
+    ending = row.outcome, text["fault"], tuple(text.get("asked", ())), tuple(text.get("tools", ()))
     return Episode(task, text["system"], text["opening"], row.kind, row.task_id, turns, *ending)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from drillyard.errors import Unavailable
+from drillyard.errors import InputError, Unavailable
 from drillyard.policies.base import View
 from drillyard.records import TURN_RULES, Episode, Reply, Rules, Task, as_messages
 from drillyard.rollout.loop import Arena
@@ -68,6 +68,8 @@ class Session:
                 self._loop.call_soon_threadsafe(self._news.put_nowait, news)
 
         def client(views: Sequence[View]) -> list[Reply]:
+            if views[0].episode.tools:
+                raise InputError("This environment has tools, which the protocol cannot carry. Run it in place.")
             tell((views[0].episode, views[0].rules))
             if (action := self._actions.get()) is None:
                 raise _Left

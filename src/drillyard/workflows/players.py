@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from drillyard.errors import InputError
 from drillyard.options import Options
@@ -13,16 +14,21 @@ from drillyard.records import Sampling
 from drillyard.workflows.models import Model, open_model
 from drillyard.workflows.setup import Setting
 
+if TYPE_CHECKING:
+    from drillyard.workflows.ledger import Weights
 
-def with_players(setting: Setting, options: Options, model: Model | None) -> Setting:
-    """`model` is the one that plays the environment, where one does."""
+
+def with_players(setting: Setting, options: Options, model: Model | None, start: "Weights | None" = None) -> Setting:
+    """`model` is the one that plays the environment, where one does. With `start`, `self` has those weights."""
     if not options.player:
         return setting
-    players = {name: _player(name, choice, options, model) for name, choice in options.player.items()}
+    players = {name: _player(name, choice, options, model, start) for name, choice in options.player.items()}
     return replace(setting, arena=replace(setting.arena, players=players))
 
 
-def _player(name: str, choice: object, options: Options, model: Model | None) -> Callable[[], Policy]:
+def _player(
+    name: str, choice: object, options: Options, model: Model | None, start: "Weights | None"
+) -> Callable[[], Policy]:
     """Each wave of episodes gets a policy with an empty cache, since what is cached changes the rounding."""
     if callable(choice):
         return partial(scripted.from_function, choice)
@@ -35,8 +41,10 @@ def _player(name: str, choice: object, options: Options, model: Model | None) ->
         return partial(open_model(choice, options.model_copy(update={"agent": None}), name).policy, sampling)
     if not model:
         raise InputError(f"The player '{choice}' uses the weights of the policy, which has none. Name a model instead.")
-    if choice == "base" and model.network:
-        from drillyard.policies.local import BasePolicy  # torch takes seconds to import
+    if (network := model.network) and (choice == "base" or start):
+        from drillyard.policies.local import BorrowedPolicy  # torch takes seconds to import
 
-        return partial(BasePolicy, model.network.base(), sampling)
+        if choice == "base":
+            return partial(BorrowedPolicy, network.base(), sampling, network.without_adapter)
+        return partial(BorrowedPolicy, network, sampling, partial(network.using, start or {}))
     return partial(model.bare, sampling, True)

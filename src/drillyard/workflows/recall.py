@@ -24,6 +24,7 @@ class MemoryLearner:
     def __init__(self, options: TrainOptions, knows_success: bool) -> None:
         self.options, self.knows_success = options, knows_success
         self.model, self.watch = open_model(options.model, options), Stopwatch(find_device("cpu"))
+        self.start: dict[str, Any] = {}
         # A character for each token of the context leaves most of it to the task.
         self.memory = Memory(self.model.memory.entries if self.model.memory else [], options.recall, options.context)
 

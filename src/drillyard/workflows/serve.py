@@ -28,6 +28,8 @@ def serve(env: EnvLike | None = None, **given: Any) -> None:
             f"Other machines can reach '{options.host}', so it needs a token. "
             f"Set DRILLYARD_TOKEN to a secret of {SHORTEST_TOKEN} characters or more, for the server and its clients."
         )
+    if setting.rows or setting.arena.rules.tools:
+        raise InputError("Rows and tools cannot be served. Give the environment to `train` or `eval` itself.")
     setting = with_players(setting, options, None)
     app = Guard(make_app(setting.arena, setting.levels, options), token)
     limits: dict[str, Any] = {"ws_max_size": options.max_request_bytes, "timeout_graceful_shutdown": 3}

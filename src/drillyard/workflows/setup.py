@@ -2,18 +2,25 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
+from drillyard.data.files import READERS
+from drillyard.data.rows import Rows, read_task_rows
+from drillyard.data.sources import lasting_name
 from drillyard.envs.base import Env
-from drillyard.envs.loading import Recipe, find
+from drillyard.envs.loading import BUILT_IN, Recipe, find, find_function
+from drillyard.envs.prompts import Prompts, with_tools
 from drillyard.errors import InputError, unknown
 from drillyard.learners.algorithms import find_algorithm
-from drillyard.options import Options, PlayOptions, ServeOptions, TrainOptions
+from drillyard.options import EvalOptions, Options, PlayOptions, ServeOptions, TrainOptions
 from drillyard.policies import scripted
 from drillyard.policies.base import Policy
-from drillyard.records import Message, Sampling, is_served
+from drillyard.records import Message, Sampling, Split, Task, is_served
 from drillyard.rollout.loop import Arena
+from drillyard.rollout.rewards import Grader
+from drillyard.rollout.tasks import draw_tasks
 from drillyard.workflows.models import Model, open_model
 from drillyard.workflows.settings import build, layers_of, merge
 
@@ -37,6 +44,19 @@ class Setting:
     arena: Arena
     levels: Sequence[int]
     knows_success: bool
+    rows: Rows | None = None
+
+    def tasks(self, count: int, split: Split, seed: object, id: str | None = None) -> list[Task]:
+        """Distinct tasks to evaluate on. With rows, there are at most as many as the split has."""
+        count = min(count, len(self.rows.splits[split]) or 1) if self.rows else count
+        return self.with_rows(draw_tasks(count, split, self.levels, seed, id), seed)
+
+    def with_rows(self, tasks: list[Task], seed: object, start: int = 0) -> list[Task]:
+        """Each gets the next row of its split's stream, from `start` on."""
+        if not (self.rows and tasks):
+            return tasks
+        rows = self.rows.take(tasks[0].split, len(tasks), seed, start)
+        return [replace(task, row=row) for task, row in zip(tasks, rows, strict=True)]
 
 
 def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tuple[Setting, O]:
@@ -45,10 +65,17 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
     named = file.pop("env", None)
     if not (env := env or named):
         raise InputError("Name an environment, such as devops or file.py:Class.")
-    name, cls = find(os.fspath(env) if isinstance(env, os.PathLike) else env)
+    env, chosen = os.fspath(env) if isinstance(env, os.PathLike) else env, merge(kind, [file, given])
+    cls: type[Env]
+    if prompts := isinstance(env, str) and _holds_prompts(env, chosen):
+        name, cls, given = lasting_name(str(env)), Prompts, given | {"data": env}
+    else:
+        name, cls = find(env)
 
-    options = build(kind, [*_defaults(kind, cls, merge(kind, [file, given])), file, given])
-    arena = Arena(Recipe(name, cls, options.env_options), options.parallel, options.env_timeout)
+    options, grader, tools = _with_functions(build(kind, [*_defaults(kind, cls, chosen), file, given]), prompts)
+    options, rows = _with_rows(options, prompts)
+    recipe = Recipe(name, with_tools(tools) if prompts else cls, options.env_options)
+    arena = Arena(recipe, options.parallel, options.env_timeout, grader=grader)
     rules = arena.rules
     if options.level and options.level > rules.levels:
         raise InputError(f"There is no level {options.level}: the highest of {cls.__name__} is {rules.levels}.")
@@ -57,7 +84,55 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
     levels = [options.level] if options.level else list(range(1, rules.levels + 1))
     if isinstance(options, PlayOptions) and options.task:  # a named task is the same at every level
         levels = levels[:1]
-    return Setting(arena, levels, rules.knows_success), options
+    return Setting(arena, levels, rules.knows_success or bool(options.solved), rows), options
+
+
+def _holds_prompts(env: str, chosen: Mapping[str, Any]) -> bool:
+    """A data file does, and so does a folder or a Hub data set that comes with a function to grade it."""
+    graded = chosen.get("reward") or chosen.get("solved")
+    if env in BUILT_IN or "://" in env or not (Path(env).suffix.lower() in READERS or (graded and ":" not in env)):
+        return False
+    if not graded:
+        raise InputError(f"{env} is a file of prompts, which needs a reward. Pass --reward file.py:function.")
+    if chosen.get("data") and lasting_name(chosen["data"]) != lasting_name(env):
+        raise InputError(f"{env} holds the rows already. Leave out --data, or give it as --test-data.")
+    return True
+
+
+def _with_functions(options: O, prompts: bool) -> tuple[O, Grader | None, list[Callable[..., Any]]]:
+    """The options then hold names that find the functions again."""
+    if options.tool and not prompts:
+        raise InputError("--tool is for a file of prompts. An environment lists its own in `tools`.")
+    if prompts and isinstance(options, TrainOptions) and not options.reward:
+        raise InputError("--solved gives the verdict and no reward. Pass --reward too, which may be the same function.")
+    rewards, tools = ([find_function(each, key) for each in getattr(options, key)] for key in ("reward", "tool"))
+    name, solved = find_function(options.solved, "solved") if options.solved else (None, None)
+    names = {"reward": [name for name, _ in rewards], "tool": [name for name, _ in tools], "solved": name}
+    grader = Grader.of((function for _, function in rewards), solved) if rewards or solved else None
+    return options.model_copy(update=names), grader, [function for _, function in tools]
+
+
+def _with_rows(options: O, prompts: bool) -> tuple[O, Rows | None]:
+    if not (options.data or options.test_data):
+        if options.columns:
+            raise InputError("--columns names the columns of rows. Give those with --data.")
+        return options, None
+    validates = isinstance(options, TrainOptions) and (options.eval_every > 0 or options.split == "validation")
+    rows = read_task_rows(options, prompts, validates)
+    rows.require(options.split)
+    if isinstance(options, TrainOptions):
+        rows.require("train")
+        rows.require("validation" if validates else "test")
+    update: dict[str, Any] = {
+        key: name and lasting_name(name) for key in ("data", "test_data") for name in [getattr(options, key)]
+    }
+    if isinstance(options, TrainOptions | EvalOptions):
+        key, most = (
+            "eval_episodes" if isinstance(options, TrainOptions) else "episodes",
+            len(rows.splits[options.split]),
+        )
+        update[key] = min(getattr(options, key), most) if key in options.model_fields_set else most
+    return options.model_copy(update=update), rows
 
 
 def _defaults(kind: type[Options], cls: type[Env], chosen: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -27,7 +27,7 @@ class Speaker:
             chat.insert(0, {"role": "system", "content": self._system})
         with self._lock:
             (reply,) = self._policy([View(Episode.of(chat), None, self._rng, str)])
-        return {"role": "assistant", "content": reply.text} | ({"truncated": True} if reply.truncated else {})
+        return reply.action.message(len(chat)) | ({"truncated": True} if reply.truncated else {})
 
 
 def load(run: str | os.PathLike[str], **given: Any) -> Speaker:

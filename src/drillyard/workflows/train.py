@@ -2,28 +2,27 @@
 
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from drillyard.errors import InputError
+from drillyard.errors import InputError, TooLong
 from drillyard.learners.algorithms import ALGORITHMS, Algorithm, find_algorithm
 from drillyard.learners.credit import Rule
 from drillyard.options import TrainOptions
-from drillyard.policies import scripted
-from drillyard.records import Episode
-from drillyard.rollout.tasks import draw_tasks
+from drillyard.records import Episode, Row
 from drillyard.runs import config
 from drillyard.runs.folder import Run, fresh_path, model_source, require_free, weights_source
 from drillyard.runs.store import lasting_url
 from drillyard.verdict.evaluation import Figures, played
 from drillyard.workflows.evaluate import resume_evaluation
 from drillyard.workflows.players import with_players
+from drillyard.workflows.rehearsal import rehearse
 from drillyard.workflows.settings import check_step
 from drillyard.workflows.setup import EnvLike, Setting, prepare
 from drillyard.workflows.sft import resume_sft
 
 if TYPE_CHECKING:
+    from drillyard.model.chat import Chat
     from drillyard.workflows.trainer import Learner
 
 WARM_START = 10  # steps, where the environment has an expert and no default of its own
@@ -36,16 +35,19 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
     out = Path(os.path.expanduser(options.out)) if options.out else fresh_path(recipe.name)
     require_free(out)
     options = _settle(options, setting, algorithm)
-    rehearsal = None if options.player else _rehearse(setting, options)  # a player needs a model
+    rehearsal = rehearse(setting, options, expert=bool(options.warm_start))
 
     from drillyard.workflows.trainer import Trainer  # torch takes seconds to import
 
     learner = _learner(setting, options, algorithm)
     setting = with_players(setting, options, learner.model)
-    for episode in played(rehearsal or _rehearse(setting, options)):  # a task that does not fit the context
+    if options.player:  # which may speak first
+        rehearsal = setting.arena.play([episode.task for episode in rehearsal], None, "")
+    for episode in played(rehearsal):
         if network := learner.model.network:
-            network.chat.prompt(replace(episode, turns=()), options.max_new_tokens)
-    run = Run.create(out, "train", {"env": recipe.name} | learner.settings())
+            _require_fit(network.chat, episode, options)
+    more = {"data": setting.rows.fingerprint} if setting.rows else {}
+    run = Run.create(out, "train", {"env": recipe.name} | learner.settings(), more)
     with run.writing():
         return Trainer(run, setting, options, algorithm, learner).train()
 
@@ -59,18 +61,22 @@ def resume(
     store: str | None = None,
     algorithm: Rule | None = None,
     player: dict[str, Any] | None = None,
+    reward: Any = None,
+    solved: Any = None,
+    tool: Any = None,
 ) -> Figures:
     """Continue a run from its last checkpoint, to `steps` in all after any warm start, and return its report.
 
     The keywords give again what the run folder could not keep: a class or function with no file, a secret, an object.
     """
     folder = Run(Path(os.path.expanduser(run)))
+    functions = {"player": player, "reward": reward, "solved": solved, "tool": tool}
     if folder.verb == "fit":
         raise InputError(f"{run} was made by fit, which needs your module and data. Call it again with resume=True.")
     if folder.verb == "eval":
         if steps or store:
             raise InputError(f"{run} holds an evaluation, which has no steps and no other store.")
-        return resume_evaluation(folder, env, env_options=env_options, player=player)
+        return resume_evaluation(folder, env, env_options=env_options, **functions)
     with folder.writing():
         if folder.verb == "sft":
             if env or env_options or store:
@@ -78,7 +84,11 @@ def resume(
             return resume_sft(folder, steps)
         given = {"config": folder.path / "config.toml", "steps": steps, "env_options": env_options, "store": store}
         _require_unchanged(folder.config().get("env_options", {}), env_options or {})
-        setting, options, found = _prepare(env, given | {"algorithm": algorithm, "player": player})
+        setting, options, found = _prepare(env, given | {"algorithm": algorithm} | functions)
+        if setting.rows and setting.rows.fingerprint != folder.about.get("data"):
+            raise InputError(
+                "The rows have changed since the run began. Restore them, or start a new run with --model RUN."
+            )
 
         from drillyard.workflows.trainer import Trainer
 
@@ -139,6 +149,8 @@ def _settle(options: TrainOptions, setting: Setting, algorithm: Algorithm) -> Tr
         raise InputError("--promote-at is a share solved, from 0 to 1. For a mean reward, pass --promote-on reward.")
     if options.split == "train":
         raise InputError("The verdict needs tasks that training never sees. Pass --split test or validation.")
+    if setting.rows and options.eval_every and options.split == "validation":
+        raise InputError("--eval-every chooses weights by the validation rows, so the verdict needs --split test.")
     if options.min_new_tokens > options.max_new_tokens:
         raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
     places: dict[str, Any] = {
@@ -154,7 +166,8 @@ def _settle(options: TrainOptions, setting: Setting, algorithm: Algorithm) -> Tr
     return options.model_copy(update=places | {"warm_start": warm_start, "steps": steps, "episodes": None})
 
 
-def _rehearse(setting: Setting, options: TrainOptions) -> list[Episode]:
-    """Meet a broken environment before the model is loaded."""
-    tasks = draw_tasks(len(setting.levels), "train", setting.levels, "rehearsal")
-    return setting.arena.play(tasks, scripted.expert if options.warm_start else None, "")
+def _require_fit(chat: "Chat", opened: Episode, options: TrainOptions) -> None:
+    try:
+        chat.prompt(opened, options.max_new_tokens)
+    except TooLong as error:
+        raise TooLong(f"{row.place}: {error}") if isinstance(row := opened.task.row, Row) else error from None

@@ -27,6 +27,7 @@ from drillyard.verdict.evaluation import Figures, gain, outage, played, progress
 from drillyard.workflows.interrupts import stopped, uninterrupted
 from drillyard.workflows.ledger import Ledger
 from drillyard.workflows.models import Model
+from drillyard.workflows.players import with_players
 from drillyard.workflows.setup import Setting
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Learner(Protocol):
 
     model: Model
     watch: Stopwatch
+    start: dict[str, Any]  # the weights before any training, where the model plays against itself
 
     def settings(self) -> dict[str, Any]:
         """The options to save."""
@@ -83,6 +85,13 @@ class Trainer:
         self.curriculum = Curriculum(setting.levels, options.promote_at, options.promote_window, by_reward, opened)
         batch = min(options.parallel, options.tasks_per_step * options.group_size)
         self.batches = replace(setting.arena, parallel=batch)
+        self.tests = setting.arena
+        if learner.start:  # against a rival that improves in step with it, no gain would show
+            own = options.model_copy(
+                update={"player": {key: "self" for key, who in options.player.items() if who == "self"}}
+            )
+            rivals = with_players(setting, own, learner.model, learner.start).arena.players
+            self.tests = replace(setting.arena, players={**setting.arena.players, **rivals})
         self.ledger = Ledger(run, options, self.watch)
         self._restore()
         self.store.drop_after(self.step)
@@ -133,12 +142,15 @@ class Trainer:
 
     def _collect(self, imitating: bool) -> list[Episode]:
         options, arena = self.options, self.setting.arena
+        if arena.grader:
+            vars(arena.grader.state).update(global_step=self.step, max_steps=self.total, epoch=self._epochs())
         for attempt in range(PATIENCE):
             seed = f"{options.seed}/{self.step}/{attempt}"
             if imitating:
                 turn = self.step % len(self.setting.levels)
                 levels = [*self.setting.levels[turn:], *self.setting.levels[:turn]]
-                episodes = arena.play(draw_tasks(options.warm_episodes, "train", levels, seed), scripted.expert, seed)
+                tasks = draw_tasks(options.warm_episodes, "train", levels, seed)
+                episodes = arena.play(self.setting.with_rows(tasks, options.seed, self._drawn()), scripted.expert, seed)
             else:
                 episodes = self._explore(seed)
             if not (error := outage(episodes)):
@@ -153,9 +165,18 @@ class Trainer:
             lively = sum(any(group_mean(group)) for group in self._groups(episodes))
             own = f"{seed}/refill {refill}" if refill else seed
             tasks = self.curriculum.tasks(options.tasks_per_step * options.accumulation - lively, own)
+            tasks = self.setting.with_rows(tasks, options.seed, self._drawn() + len(episodes) // options.group_size)
             tasks = [task for task in tasks for _ in range(options.group_size)]
             episodes += self.batches.play(tasks, self.learner.explorer(), own, remind=self._sloppy())
         return episodes
+
+    def _drawn(self) -> int:
+        """How many tasks the steps so far have played."""
+        sizes = {"imitation": 1, "reward": self.options.group_size}
+        return sum((line["episodes"] + line["unavailable"]) // sizes[line["phase"]] for line in self.ledger.lines)
+
+    def _epochs(self) -> float:
+        return self._drawn() / len(self.setting.rows.splits["train"]) if self.setting.rows else 0.0
 
     def _sloppy(self) -> bool:
         """Whether the last reward step had so many malformed actions that the reminder should come first."""
@@ -216,9 +237,9 @@ class Trainer:
 
     def _play(self, split: Split, seed: str, watch: Watcher, pattern: bool = True) -> list[Episode]:
         """Greedy play."""
-        tasks = draw_tasks(self.options.eval_episodes, split, self.setting.levels, seed)
+        tasks = self.setting.tasks(self.options.eval_episodes, split, seed)
         self.learner.rest()  # what is cached changes the batches, and so the rounding
-        episodes = self.setting.arena.play(tasks, self.learner.greedy(pattern), seed, watch)
+        episodes = self.tests.play(tasks, self.learner.greedy(pattern), seed, watch)
         self.learner.rest()
         if error := outage(episodes):
             raise error
@@ -228,7 +249,13 @@ class Trainer:
         knows = self.setting.knows_success
         evaluations = {phase: summarize(episodes, knows) for phase, episodes in plays.items() if episodes}
         seconds = [line["seconds"] for line in self.ledger.lines if line["phase"] == "reward"]
-        report = {"run": str(self.run.path), "env": self.setting.arena.recipe.name, "model": self.options.model}
+        report: Figures = {
+            "run": str(self.run.path),
+            "env": self.setting.arena.recipe.name,
+            "model": self.options.model,
+        }
+        if rows := self.setting.rows:
+            report |= {"rows": {split: len(own) for split, own in rows.splits.items()}, "epochs": self._epochs()}
         return (
             report
             | {"split": self.options.split, "warm_start": self.warm, "steps": self.step - self.warm}

@@ -37,6 +37,7 @@ class WeightLearner:
             self.network.add_value_head(Path(options.model))
         self.model, self.watch = local_model(self.network, options.model), self.network.watch
         self.sampler = Sampler(self.network)
+        self.start = self.network.snapshot() if "self" in options.player.values() else {}
         self.reference: dict[str, Tensor] = {}
         self.average: dict[str, Tensor] = {}
 

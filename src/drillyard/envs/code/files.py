@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
-from drillyard.data.files import Row, read_rows
+from drillyard.data.files import RawRow, read_rows
 from drillyard.envs.code import suites
 from drillyard.envs.code.problem import LEVELS, MOST, Problem
 from drillyard.errors import InputError
@@ -42,7 +42,7 @@ def read_problems(path: Path, version: object, held_out: float) -> dict[Split, l
     return splits
 
 
-def _problem(row: Row, id: str) -> Problem:
+def _problem(row: RawRow, id: str) -> Problem:
     values = {new: row.values[old] for old, new in SPELLINGS.items() if old in row.values} | row.values
     values = {name: value for name, value in values.items() if value not in (None, "")}
     needed = max(FORMATS, key=lambda columns: sum(column in values for column in columns) / len(columns))
