@@ -9,7 +9,7 @@ from pathlib import Path
 
 import drillyard
 from drillyard.learners.algorithms import ALGORITHMS
-from drillyard.report.words import evaluation
+from drillyard.views.words import evaluation
 
 
 def main():

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import drillyard
 from drillyard.envs.code.answers import EDIT
-from drillyard.report.words import evaluation, summary
 from drillyard.runs.folder import Run
 from drillyard.verdict.evaluation import gain
+from drillyard.views.words import evaluation, summary
 
 
 def first_level(figures):

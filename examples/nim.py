@@ -12,7 +12,7 @@ class Nim(Env):
     system = "We take 1, 2 or 3 stones in turn. Whoever takes the last stone wins. Reply with one digit."
     max_turns = 8
     asks = ("rival",)
-    defaults: ClassVar = {"player": {"rival": "self"}, "player_temperature": 1.0, "steps": 80, "learning_rate": 2e-4}
+    defaults: ClassVar = {"player": {"rival": "self"}, "player_temperature": 1.0, "steps": 50, "learning_rate": 2e-4}
 
     async def reset(self, task: Task) -> str:
         self.stones = task.rng.randint(5, 11)

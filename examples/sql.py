@@ -31,9 +31,9 @@ class Sql(Env):
     max_turns = 2
     deterministic = True
     defaults: ClassVar = {
-        "warm_start": 20,
+        "warm_start": 7,
         "warm_episodes": 12,
-        "steps": 20,
+        "steps": 12,
         "tasks_per_step": 6,
         "group_size": 6,
         "max_new_tokens": 56,

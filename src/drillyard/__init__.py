@@ -10,9 +10,12 @@ from drillyard.records import Action, Episode, Step, Task, ToolCall
 
 if TYPE_CHECKING:
     from drillyard.envs.loading import make
+    from drillyard.workflows.check import check
+    from drillyard.workflows.episodes import episodes
     from drillyard.workflows.evaluate import evaluate
     from drillyard.workflows.fit import fit
     from drillyard.workflows.play import play
+    from drillyard.workflows.report import report
     from drillyard.workflows.serve import serve
     from drillyard.workflows.sft import sft
     from drillyard.workflows.speaker import load
@@ -28,12 +31,15 @@ __all__ = [
     "Task",
     "ToolCall",
     "Unavailable",
+    "check",
+    "episodes",
     "evaluate",
     "fit",
     "from_gym",
     "load",
     "make",
     "play",
+    "report",
     "resume",
     "serve",
     "sft",
@@ -44,6 +50,9 @@ __all__ = [
 _VERBS = {
     "make": "envs.loading",
     "evaluate": "workflows.evaluate",
+    "check": "workflows.check",
+    "episodes": "workflows.episodes",
+    "report": "workflows.report",
     "fit": "workflows.fit",
     "load": "workflows.speaker",
     "sft": "workflows.sft",

@@ -1,10 +1,11 @@
 """Every option, once: these classes are the flags, the help, the TOML keys and the Python keywords."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
-from drillyard.records import Split
+from drillyard.records import Outcome, Split
 
 
 def _option(default: Any, description: str, **limits: Any) -> Any:
@@ -19,6 +20,16 @@ def _numbers(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else _items(value)
 
 
+def _ranges(value: Any) -> Any:
+    """As in 1,5-9."""
+    spans = [re.fullmatch(r"(\d{1,9})-(\d{1,9})", str(item)) or item for item in _numbers(value)]
+    if any(isinstance(span, re.Match) and not 0 <= int(span[2]) - int(span[1]) <= 10**7 for span in spans):
+        raise ValueError("a range goes upward, by at most ten million")
+    return [
+        n for span in spans for n in (range(int(span[1]), int(span[2]) + 1) if isinstance(span, re.Match) else [span])
+    ]
+
+
 def _several(value: Any) -> Any:
     return [value] if callable(value) else _items(value)
 
@@ -28,6 +39,9 @@ def _pairs(value: Any) -> Any:
 
 
 MODELS = "a run folder, a Hugging Face model name or folder, ollama:NAME or openai:NAME[@URL]"
+
+Names = Annotated[list[str], BeforeValidator(_items)]
+Counts = Annotated[list[int], BeforeValidator(_ranges)]
 
 # Options whose default differs from verb to verb.
 Rate = Annotated[float, Field(gt=0, description="the peak learning rate")]
@@ -145,7 +159,33 @@ class PlayOptions(Options):
     pattern: bool = _option(True, "keep sampling to the action pattern")
 
 
+class CheckOptions(Options):
+    policy: str | None = _option(None, f"also see whether this model gets a signal to learn from: {MODELS}")
+    tasks: int = _option(8, "of each level, for each strategy", ge=2, le=10_000)
+    temperature: float = _option(1.0, "at which that model samples", gt=0)
+    pattern: bool = _option(True, "keep its sampling to the action pattern")
+
+
+class EpisodesOptions(Strict):
+    """A filter takes a list, as in 1,2, and where it counts also ranges, as in 10-20."""
+
+    phase: Names = _option([], "imitation, reward, validation, before, warm, after, without_pattern, eval or against")
+    split: Annotated[list[Split], BeforeValidator(_items)] = _option([], "train, validation or test")
+    level: Counts = _option([], "only these levels, as in 1,2")
+    kind: Names = _option([], "only these kinds of task")
+    outcome: Annotated[list[Outcome], BeforeValidator(_items)] = _option(
+        [], "solved, failed, out_of_turns or unavailable"
+    )
+    step: Counts = _option([], "only these steps, as in 10-20")
+    number: Counts = _option([], "only these episodes of the reward steps, or of --phase, counted from 1")
+    show: int | None = _option(None, "how many transcripts to print; 3 unless they are numbered or exported", ge=0)
+    export: str | None = _option(None, "write those of training tasks to this new .jsonl file, which sft reads")
+    store: str | None = _option(None, "the episode store again, where its URL holds a password")
+
+
 class EvalOptions(PlayOptions):
+    against: str | None = _option(None, "a second policy, to compare with on the same tasks")
+    pass_at: int = _option(1, "play each task this many times, by default at temperature 1, for pass@k", ge=1, le=1024)
     episodes: int = _option(200, "episodes to play; with rows, each of them once", ge=1, le=1_000_000)
     out: str | None = _option(None, "a new folder for the result and its episodes")
 
@@ -194,6 +234,7 @@ class TrainOptions(TuningOptions, Options, StepOptions):
     transcripts: Annotated[list[PositiveInt], BeforeValidator(_items)] = _option(
         [], "write out these episodes of the reward steps, counted from 1, as in 1,50"
     )
+    stop_on: Names = _option([], "end the training at an alert of these kinds, as in reward_hacking, or at any")
     store: str | None = _option(None, "a SQLAlchemy URL for the episodes, in place of the run's episodes.db")
 
     @property

@@ -91,7 +91,8 @@ class Rules:
     levels: int
     deterministic: bool
     knows_success: bool
-    tools: tuple[Message, ...] = ()  # JSON schemas
+    expert_success: float
+    tools: tuple[Message, ...]  # JSON schemas
 
 
 class ToolCall(NamedTuple):
@@ -281,12 +282,18 @@ class Episode:
 Group = Sequence[Episode]  # the episodes of one task
 
 
-class Result(NamedTuple):
-    """How an episode ended."""
+class Entry(NamedTuple):
+    """A stored episode without its transcript."""
 
+    phase: str
+    step: int
+    place: int  # within its step, from 0
+    number: int  # within its phase, from 1
+    split: str
+    level: int
+    kind: str | None
     outcome: str
     reward: float | None
-    level: int
 
 
 def is_served(model: str) -> bool:

@@ -5,9 +5,9 @@ from scipy import stats
 
 from drillyard import Episode, Task
 from drillyard.records import Reply, Turn
-from drillyard.report.words import verdict
 from drillyard.verdict.evaluation import gain, summarize
 from drillyard.verdict.intervals import paired_mean, paired_success, wilson
+from drillyard.views.words import verdict
 
 
 def episode(seed, solved, task_id=None):

@@ -7,8 +7,8 @@ from toys import untimed, write_rows
 import drillyard
 from drillyard import Env, InputError, Step
 from drillyard.cli.main import main
-from drillyard.report.words import verdict
 from drillyard.runs.folder import Run
+from drillyard.views.words import verdict
 
 ROWS = [{"Question": f"Say {number}", "Answer": number % 3 + 1} for number in range(20)]
 NO_MODEL = {"model": "/no/such/model"}

@@ -183,7 +183,7 @@ def test_text_from_the_environment_stays_text_on_the_page_and_the_terminal(quick
 
     drillyard.train(Sly, **quick, warm_start=0)
     page = (quick["out"] / "report.html").read_text()
-    assert "&lt;script&gt;" in page and "<script>" not in page
+    assert "\\u003cscript>alert" in page and "<script>alert" not in page
     assert "\\x1b[2J[bold]" in capsys.readouterr().err
 
 

@@ -7,6 +7,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from drillyard.errors import InputError, unknown
 from drillyard.options import (
     ChatOptions,
+    CheckOptions,
+    EpisodesOptions,
     EvalOptions,
     Options,
     PlayOptions,
@@ -21,7 +23,8 @@ SUBJECTS = {
     "DATA": "a JSON Lines, JSON, CSV, TSV or Parquet file, a folder of them, or a Hub data set",
     "RUN": "a run folder",
 }
-REPEATED = ("columns", "lora_targets", "player", "reward", "tool", "transcripts")
+JSON = "print the result as one JSON object"
+STORE = "the episode store again, where its URL holds a password"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,7 +53,7 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
         sub = commands.add_parser(name, help=text, description=text, usage=f"%(prog)s {subject} [options]")
         optional = None if subject == "RUN" else "?"  # the config file may name it
         sub.add_argument(subject.lower(), nargs=optional, default=None, metavar=subject, help=SUBJECTS[subject])
-        sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        sub.add_argument("--json", action="store_true", help=JSON)
         if not kind or issubclass(kind, Options):
             text = "a keyword for the environment's constructor: a TOML value, else text"
             sub.add_argument("-e", dest="env_options", action="append", type=_keyword, metavar="KEY=VALUE", help=text)
@@ -63,9 +66,16 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     command("sft", "fine-tune a model on conversations, with a token for each agent", "DATA", SftOptions)
     resume = command("resume", "continue a run from its last checkpoint, or an evaluation", "RUN", None)
     resume.add_argument("--steps", metavar="N", help="steps in all, counting those already taken but no warm start")
-    resume.add_argument("--store", metavar="URL", help="the episode store again, where its URL holds a password")
+    resume.add_argument("--store", metavar="URL", help=STORE)
     command("eval", "measure a policy on held-out tasks", "ENV", EvalOptions)
     command("play", "show one episode; with no policy, you play", "ENV", PlayOptions)
+    command("check", "see whether an environment is sound and hard to cheat", "ENV", CheckOptions)
+    report = commands.add_parser("report", help=(text := "write one page about one run or several"), description=text)
+    report.add_argument("runs", nargs="+", metavar="RUN", help=SUBJECTS["RUN"])
+    report.add_argument("--out", metavar="FILE", help="report.html by default, in a lone run's folder or else here")
+    report.add_argument("--store", metavar="URL", help=STORE)
+    report.add_argument("--json", action="store_true", help=JSON)
+    command("episodes", "filter a run's episodes, print them, or export them for sft", "RUN", EpisodesOptions)
     command("serve", "let other programs play an environment over the network", "ENV", ServeOptions)
     command("chat", "talk to a trained model", "RUN", ChatOptions)
 
@@ -91,7 +101,7 @@ def _add_options(parser: argparse.ArgumentParser, kind: type[Strict]) -> None:
         literal = next((each for each in (field.annotation, *members) if get_origin(each) is Literal), None)
         shape = "|".join(get_args(literal)) if literal else {int: "N", float: "X"}.get(members[0], name.upper())
         default = "" if field.default in (None, {}, []) else f" (default: {str(field.default).strip('[]')})"
-        action = _Joined if name in REPEATED else "store"
+        action = _Joined if field.default in ([], {}) or name == "lora_targets" else "store"
         parser.add_argument(flag, action=action, metavar=shape, help=f"{field.description}{default}")
 
 

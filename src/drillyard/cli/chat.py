@@ -5,7 +5,7 @@ from typing import Any, TextIO
 
 import drillyard
 from drillyard.records import Message
-from drillyard.report.transcript import printable
+from drillyard.views.transcript import printable
 
 
 def chat(output: TextIO, run: str, **options: Any) -> list[Message]:

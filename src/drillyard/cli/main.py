@@ -12,8 +12,8 @@ import drillyard
 from drillyard.cli.arguments import parse
 from drillyard.cli.chat import chat
 from drillyard.errors import DrillyardError, InputError
-from drillyard.report import tuning, words
-from drillyard.report.transcript import printable
+from drillyard.views import findings, tuning, words
+from drillyard.views.transcript import printable
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -32,6 +32,7 @@ def main(argv: list[str] | None = None) -> int:
             result, lines = _run(arguments.pop("command"), arguments, output)
         for line in [json.dumps(result)] if as_json else map(printable, lines):
             print(line)
+        return int(result.get("ok") is False)
     except InputError as error:
         return _fail(error, 2)
     except (DrillyardError, OSError) as error:
@@ -41,7 +42,6 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     finally:
         logging.getLogger("drillyard").removeHandler(warnings)
-    return 0
 
 
 def _run(command: str, arguments: dict[str, Any], output: TextIO) -> tuple[dict[str, Any], list[str]]:
@@ -55,10 +55,14 @@ def _run(command: str, arguments: dict[str, Any], output: TextIO) -> tuple[dict[
     if command == "serve":
         drillyard.serve(**arguments)
         return {}, []
+    if command == "report":
+        written = drillyard.report(*arguments.pop("runs"), **arguments)
+        return written, [f"Wrote {written['page']}."]
     report = getattr(drillyard, "evaluate" if command == "eval" else command)(**arguments)
-    if "kinds" in report:  # an evaluation
-        kinds = [f"  {kind:<22} {words.evaluation(part)}" for kind, part in report["kinds"].items()]
-        return report, [words.evaluation(report).lstrip(), *kinds]
+    if command in ("check", "episodes"):
+        return report, getattr(findings, command)(report)
+    if "kinds" in report:
+        return report, findings.evaluation(report)
     lines = (tuning if "data" in report else words).summary(report)
     return report, lines + ([f"The run is in {report['run']}."] if "run" in report else [])
 

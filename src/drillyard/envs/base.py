@@ -25,6 +25,7 @@ class Env:
     levels: int = 1
     deterministic: bool = False  # the same task and actions always give the same steps
     knows_success: bool = True  # false where `Step.solved` means nothing
+    expert_success: float = 0.9  # the least share of tasks that `check` expects the expert to solve
     defaults: ClassVar[Mapping[str, Any]] = {}  # training options that suit this environment
     asks: ClassVar[Collection[str] | None] = None  # the names that `ask` is called with, to catch a misspelt --player
     players: Mapping[

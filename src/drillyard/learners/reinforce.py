@@ -45,6 +45,9 @@ def learn(
     """One step on these groups. `update` applies the gradient. Returns what diagnoses the step."""
     episodes = [episode for group in groups for episode in group]
     metrics: Metrics = {"tokens": sum(map(_length, episodes)), "equal_groups": 0.0}
+    metrics["entropy"] = -fmean(
+        draw.logprob for episode in episodes for turn in episode.turns for draw in turn.reply.draws
+    )
     trains, advantages, returns = [True] * len(episodes), [], []
     if algorithm.rule:
         credits = algorithm.credits(groups)
@@ -164,7 +167,6 @@ def _diagnosis(
     anchors = [batch.anchor for batch in batches if batch.anchor is not None]
     return {
         "sampler_gap": float((old - sampled).abs().mean()),
-        "entropy": -float(sampled.mean()),
         "clipped": float(
             ((ratio < 1 - options.clip) | (ratio > 1 + (options.clip_high or options.clip))).float().mean()
         ),

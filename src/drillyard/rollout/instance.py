@@ -178,7 +178,7 @@ class Instance:
             and isinstance(rules.action_pattern, str | None)
         ):
             raise InputError(f"{self._name('system')}, reminder and action_pattern must be strings.")
-        for name in ("malformed_reward", "timeout_reward"):
+        for name in ("malformed_reward", "timeout_reward", "expert_success"):
             if not is_number(getattr(rules, name)):
                 raise InputError(f"{self._name(name)} must be a finite number.")
         try:

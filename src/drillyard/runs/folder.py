@@ -86,8 +86,28 @@ class Run:
     def save_config(self, options: Mapping[str, Any]) -> None:
         write_text(self.path / "config.toml", config.dumps(options))
 
-    def store(self, url: str | None = None) -> Store:
-        return Store(url or URL.create("sqlite", database=str(self.path.resolve() / "episodes.db")), self.id)
+    def store(self, url: str | None = None, create: bool = True) -> Store:
+        return Store(url or URL.create("sqlite", database=str(self.path.resolve() / "episodes.db")), self.id, create)
+
+    def stored(self, url: str | None = None) -> Store | None:
+        """The episodes, to read. None where there are none, or where their URL was not saved and is not given."""
+        url = url or self.config().get("store")
+        if not (url or (self.path / "episodes.db").is_file()) or url == config.WITHHELD:
+            return None
+        return self.store(url, create=False)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Without a line that a kill has cut short, or that is being written."""
+        try:
+            return list(map(json.loads, self._metrics.read_bytes().split(b"\n")[:-1])) if self._metrics.exists() else []
+        except ValueError:
+            raise InputError(f"{self._metrics} is damaged: a line is not JSON. Restore it.") from None
+
+    def report(self) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(file.read_bytes())) if (file := self.path / "report.json").is_file() else None
+        except (ValueError, TypeError):
+            raise InputError(f"{file} is damaged. Write it again with `drillyard resume {self.path}`.") from None
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:

@@ -1,6 +1,7 @@
 """The episode store: one row for each episode, in any database that SQLAlchemy reaches."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ import sqlalchemy as sql
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from drillyard.errors import DrillyardError, InputError, summary
-from drillyard.records import Action, Episode, Prompt, Reply, Result, Task, Turn
+from drillyard.records import Action, Entry, Episode, Prompt, Reply, Task, Turn
 
 EPISODES = sql.Table(
     "episodes",
@@ -30,17 +31,24 @@ EPISODES = sql.Table(
 )
 
 
+TRAINING = ("imitation", "reward")  # the other phases are evaluations
+BATCH = 200  # episodes read at a time
+
+
 class Store:
     """The episodes of one run. Several runs can share a database."""
 
-    def __init__(self, url: str | sql.URL, run: str) -> None:
+    def __init__(self, url: str | sql.URL, run: str, create: bool = True) -> None:
         self._run = run
         try:
             self._engine = sql.create_engine(url, poolclass=sql.NullPool)
         except (ArgumentError, ImportError, ValueError) as error:
-            raise InputError(f"--store needs a SQLAlchemy URL whose driver is installed. {summary(error)}") from None
-        with self._transaction() as connection:
-            EPISODES.create(connection, checkfirst=True)
+            raise InputError(
+                f"--store needs a SQLAlchemy URL whose driver is installed; PostgreSQL's is psycopg. {summary(error)}"
+            ) from None
+        if create:
+            with self._transaction() as connection:
+                EPISODES.create(connection, checkfirst=True)
 
     def add(self, phase: str, step: int, episodes: Sequence[Episode]) -> None:
         """Store all of them, or none."""
@@ -54,20 +62,38 @@ class Store:
         with self._transaction() as connection:
             return [_episode(row) for row in connection.execute(query)]
 
-    def results(self) -> list[Result]:
-        """Of each episode of the reward steps."""
+    def entries(self) -> list[Entry]:
+        """All of them, step by step."""
+        names = ("phase", "step", "number", "split", "level", "kind", "outcome", "reward")
+        query = sql.select(*(EPISODES.c[name] for name in names)).filter_by(run=self._run)
         with self._transaction() as connection:
-            return [Result._make(row) for row in connection.execute(self._trained(*Result._fields))]
+            rows = sorted(
+                map(tuple, connection.execute(query)), key=lambda row: (row[1], row[0] not in TRAINING, row[0], row[2])
+            )
+        counts, entries = Counter[str](), []
+        for phase, step, place, *rest in rows:
+            counts[phase] += 1
+            entries.append(Entry(phase, step, place, counts[phase], *rest))
+        return entries
 
-    def numbered(self, number: int) -> Episode | None:
-        """That episode of the reward steps, counted from 1."""
-        with self._transaction() as connection:
-            row = connection.execute(self._trained(*EPISODES.c.keys()).offset(number - 1).limit(1)).first()
-        return _episode(row) if row else None
-
-    def _trained(self, *columns: str) -> sql.Select[Any]:
-        chosen = sql.select(*(EPISODES.c[name] for name in columns))
-        return chosen.filter_by(run=self._run, phase="reward").order_by(EPISODES.c.step, EPISODES.c.number)
+    def read(self, entries: Sequence[Entry]) -> Iterator[Episode]:
+        columns = EPISODES.c
+        for start in range(0, len(entries), BATCH):
+            keys = [entry[:3] for entry in entries[start : start + BATCH]]
+            places: dict[tuple[str, int], list[int]] = {}
+            for phase, step, place in keys:
+                places.setdefault((phase, step), []).append(place)
+            with self._transaction() as connection:
+                rows = {
+                    (phase, step, row.number): row
+                    for (phase, step), own in places.items()
+                    for row in connection.execute(
+                        EPISODES.select()
+                        .filter_by(run=self._run, phase=phase, step=step)
+                        .where(columns.number.in_(own))
+                    )
+                }
+            yield from (_episode(rows[key]) for key in keys)
 
     def drop_after(self, step: int) -> None:
         with self._transaction() as connection:
@@ -113,8 +139,8 @@ def _row(episode: Episode) -> dict[str, Any]:
         "seed": task.seed,
         "split": task.split,
         "level": task.level,
-        "kind": episode.kind,
-        "task_id": episode.task_id,
+        "kind": _storable(episode.kind),
+        "task_id": _storable(episode.task_id),
         "outcome": episode.outcome,
         "reward": None if episode.outcome == "unavailable" else episode.reward,
         "rewards": episode.rewards,
@@ -128,6 +154,11 @@ def _row(episode: Episode) -> dict[str, Any]:
             "tools": episode.tools,
         },
     }
+
+
+def _storable(text: str | None) -> str | None:
+    """PostgreSQL's text holds no NUL, and no database's a lone surrogate."""
+    return text and text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
 def _episode(row: sql.Row[Any]) -> Episode:

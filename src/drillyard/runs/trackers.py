@@ -48,7 +48,7 @@ def _wandb(run: Run, project: str) -> Any:
 
 def _numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for name, value in values.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and name != "signs":
             yield from _numbers(value, f"{prefix}{name}/")
         elif isinstance(value, int | float) and (prefix or name != "step"):
             yield prefix + name, value

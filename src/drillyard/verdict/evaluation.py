@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from drillyard.errors import DrillyardError
-from drillyard.records import Episode, Result
+from drillyard.records import Entry, Episode
 from drillyard.verdict.intervals import paired_mean, paired_success, wilson
 
 K = TypeVar("K")
@@ -26,7 +26,7 @@ def summarize(episodes: Sequence[Episode], knows_success: bool) -> Figures:
             "episodes": len(part),
             "tasks": len(tasks),
             "success": fmean(shares) if knows_success else None,
-            "interval": wilson(shares) if knows_success else None,
+            "interval": wilson(shares, len(part)) if knows_success else None,
             "reward": fmean(rewards) if rewards else None,
         }
 
@@ -48,14 +48,19 @@ def summarize(episodes: Sequence[Episode], knows_success: bool) -> Figures:
     }
 
 
-def gain(before: Sequence[Episode], after: Sequence[Episode], knows_success: bool) -> Figures:
-    """The change between two evaluations of the same tasks, in the same order."""
+def differences(before: Sequence[Episode], after: Sequence[Episode]) -> tuple[list[float], list[float]]:
+    """Each distinct task's change in success, and in reward, between two evaluations with their tasks in one order."""
     successes, rewards = [], []
     for pairs in grouped(zip(before, after, strict=True), lambda pair: pair[0].task_id or pair[1].identity).values():
         successes.append(fmean(second.solved - first.solved for first, second in pairs))
         first, second = map(_reward, zip(*pairs, strict=True))
         if first is not None and second is not None:
             rewards.append(second - first)
+    return successes, rewards
+
+
+def gain(before: Sequence[Episode], after: Sequence[Episode], knows_success: bool) -> Figures:
+    successes, rewards = differences(before, after)
     return {
         "success": fmean(successes) if knows_success else None,
         "interval": paired_success(successes) if knows_success else None,
@@ -64,10 +69,10 @@ def gain(before: Sequence[Episode], after: Sequence[Episode], knows_success: boo
     }
 
 
-def progress(results: Sequence[Result], knows_success: bool) -> Figures:
+def progress(results: Sequence[Entry], knows_success: bool) -> Figures:
     """From the training episodes, in order: in all, by level, and by quarter."""
 
-    def figures(part: Sequence[Result]) -> Figures:
+    def figures(part: Sequence[Entry]) -> Figures:
         success = fmean(result.outcome == "solved" for result in part) if knows_success else None
         return {"episodes": len(part), "success": success, "reward": fmean(result.reward or 0.0 for result in part)}
 

@@ -10,9 +10,9 @@ from drillyard.errors import InputError
 from drillyard.machine import Stopwatch
 from drillyard.optimize.optimizer import Optimizer
 from drillyard.options import StepOptions
-from drillyard.report.terminal import Terminal
 from drillyard.runs.folder import Run
 from drillyard.verdict.evaluation import Figures
+from drillyard.views.terminal import Terminal
 from drillyard.workflows.interrupts import stopped, uninterrupted
 from drillyard.workflows.ledger import Ledger
 

@@ -23,12 +23,12 @@ from drillyard.optimize.losses import Function
 from drillyard.optimize.optimizer import Optimizer, OwnOptimizer, named
 from drillyard.optimize.schedules import OwnSchedule
 from drillyard.options import FitOptions
-from drillyard.report import words
-from drillyard.report.terminal import Terminal
 from drillyard.runs import config
 from drillyard.runs.files import replacing
 from drillyard.runs.folder import Run
 from drillyard.verdict.evaluation import Figures
+from drillyard.views import words
+from drillyard.views.terminal import Terminal
 from drillyard.workflows.course import Course
 from drillyard.workflows.ledger import Ledger
 from drillyard.workflows.settings import check_step, settle

@@ -7,7 +7,7 @@ from drillyard.errors import Unavailable
 from drillyard.options import PlayOptions
 from drillyard.policies.scripted import person
 from drillyard.records import Episode
-from drillyard.report.transcript import Narrator, ending
+from drillyard.views.transcript import Narrator, ending
 from drillyard.workflows.players import with_players
 from drillyard.workflows.setup import EnvLike, PolicyLike, find_policy, prepare
 

@@ -14,7 +14,7 @@ from drillyard.envs.loading import BUILT_IN, Recipe, find, find_function
 from drillyard.envs.prompts import Prompts, with_tools
 from drillyard.errors import InputError, unknown
 from drillyard.learners.algorithms import find_algorithm
-from drillyard.options import EvalOptions, Options, PlayOptions, ServeOptions, TrainOptions
+from drillyard.options import CheckOptions, EvalOptions, Options, PlayOptions, ServeOptions, TrainOptions
 from drillyard.policies import scripted
 from drillyard.policies.base import Policy
 from drillyard.records import Message, Sampling, Split, Task, is_served
@@ -158,7 +158,7 @@ def _defaults(kind: type[Options], cls: type[Env], chosen: Mapping[str, Any]) ->
     return [*layers, cold] if chosen.get("warm_start") in (0, "0") else layers
 
 
-def find_policy(policy: PolicyLike, recipe: Recipe, options: PlayOptions) -> tuple[Policy, Model | None]:
+def find_policy(policy: PolicyLike, recipe: Recipe, options: PlayOptions | CheckOptions) -> tuple[Policy, Model | None]:
     """The policy, and the model behind it where there is one."""
     if callable(policy):
         return scripted.from_function(policy), None

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from drillyard.errors import InputError, TooLong
+from drillyard.errors import InputError, TooLong, unknown
 from drillyard.learners.algorithms import ALGORITHMS, Algorithm, find_algorithm
 from drillyard.learners.credit import Rule
 from drillyard.options import TrainOptions
@@ -13,6 +13,7 @@ from drillyard.records import Episode, Row
 from drillyard.runs import config
 from drillyard.runs.folder import Run, fresh_path, model_source, require_free, weights_source
 from drillyard.runs.store import lasting_url
+from drillyard.verdict.alerts import KINDS
 from drillyard.verdict.evaluation import Figures, played
 from drillyard.workflows.evaluate import resume_evaluation
 from drillyard.workflows.players import with_players
@@ -151,6 +152,8 @@ def _settle(options: TrainOptions, setting: Setting, algorithm: Algorithm) -> Tr
         raise InputError("The verdict needs tasks that training never sees. Pass --split test or validation.")
     if setting.rows and options.eval_every and options.split == "validation":
         raise InputError("--eval-every chooses weights by the validation rows, so the verdict needs --split test.")
+    for kind in set(options.stop_on) - set(kinds := [*KINDS, "any"]):
+        raise unknown("alert", kind, kinds)
     if options.min_new_tokens > options.max_new_tokens:
         raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
     places: dict[str, Any] = {

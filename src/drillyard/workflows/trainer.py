@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,18 +17,21 @@ from drillyard.options import TrainOptions
 from drillyard.policies import scripted
 from drillyard.policies.base import Policy
 from drillyard.records import Episode, Group, Split
-from drillyard.report.page import write_transcripts, write_views
-from drillyard.report.terminal import Terminal
 from drillyard.rollout.loop import SLOPPY, Watcher
 from drillyard.rollout.tasks import Curriculum, draw_tasks
 from drillyard.runs.checkpoints import Checkpoint
 from drillyard.runs.folder import Run
 from drillyard.verdict.alerts import alerts
 from drillyard.verdict.evaluation import Figures, gain, outage, played, progress, summarize
+from drillyard.verdict.signs import signs_of
+from drillyard.views.curves import write_curves
+from drillyard.views.terminal import Terminal
+from drillyard.views.transcript import write_transcripts
 from drillyard.workflows.interrupts import stopped, uninterrupted
 from drillyard.workflows.ledger import Ledger
 from drillyard.workflows.models import Model
 from drillyard.workflows.players import with_players
+from drillyard.workflows.report import conclude
 from drillyard.workflows.setup import Setting
 
 log = logging.getLogger(__name__)
@@ -95,6 +99,7 @@ class Trainer:
         self.ledger = Ledger(run, options, self.watch)
         self._restore()
         self.store.drop_after(self.step)
+        self.alerts: list[Figures] = []
 
     @property
     def step(self) -> int:
@@ -103,6 +108,7 @@ class Trainer:
     def train(self) -> Figures:
         with self.terminal, self.ledger.open(), self._saving_on_interrupt():
             self.terminal.begin(self.run.path, self.options.model, self.learner.describe(), self.step)
+            self._monitor()
             plays = {"before": self._evaluate("before")}
             self._advance(self.warm)
             if self.warm:
@@ -112,14 +118,13 @@ class Trainer:
             plays["after"] = self._evaluate("after")
             if self.learner.model.network and any(turn.pattern for episode in plays["after"] for turn in episode.turns):
                 plays["without_pattern"] = self._evaluate("without_pattern", pattern=False)
-            results = self.store.results()
-            report = self._report(plays) | {"training": progress(results, self.setting.knows_success)}
-            write_views(self.run.path, report, self.ledger.lines, [result.reward for result in results])
-            write_transcripts(
-                self.run.path, {number: self.store.numbered(number) for number in self.options.transcripts}
-            )
-            self.run.save_report(report)
-        return report
+            trained = [entry for entry in self.store.entries() if entry.phase == "reward"]
+            report = self._report(plays) | {"training": progress(trained, self.setting.knows_success)}
+            write_curves(self.run.path, report, self.ledger.lines, [entry.reward for entry in trained])
+            wanted = [entry for entry in trained if entry.number in self.options.transcripts]
+            episodes = {entry.number: episode for entry, episode in zip(wanted, self.store.read(wanted), strict=True)}
+            write_transcripts(self.run.path, {number: episodes.get(number) for number in self.options.transcripts})
+            return conclude(self.run, report, self.store)
 
     def _advance(self, until: int) -> None:
         self.terminal.training("imitating" if until == self.warm else "learning from rewards", until - self.step)
@@ -132,13 +137,18 @@ class Trainer:
                 learned = self._imitate(episodes) if imitating else self._reinforce(episodes)
                 learned["seconds"] = self.watch.lap("other") - started
                 if not imitating and self.ledger.due(self.options.eval_every):
-                    learned["validation"] = self.learner.validate(self._validate)
+                    learned["validation"] = self.learner.validate(partial(self._validate, learned))
                 self._record("imitation" if imitating else "reward", episodes, learned)
                 if self.step % self.options.save_every == 0 or self.step == until or self._converged():
                     self._save()
 
     def _converged(self) -> bool:
-        return self.ledger.best.converged(self.options)
+        return self.ledger.best.converged(self.options) or bool(self._stopped_by())
+
+    def _stopped_by(self) -> list[str]:
+        """Imitation is never cut short, so that its evaluation stands at a known step."""
+        kinds = [alert["kind"] for alert in self.alerts if self.step > self.warm]
+        return [kind for kind in kinds if {kind, "any"} & set(self.options.stop_on)]
 
     def _collect(self, imitating: bool) -> list[Episode]:
         options, arena = self.options, self.setting.arena
@@ -205,18 +215,23 @@ class Trainer:
         line: Figures = {"phase": phase, "unavailable": len(episodes) - len(kept)}
         line |= {key: figures[key] for key in figures if key not in ("tasks", "interval", "kinds", "outcomes")}
         line |= {"levels": {level: part["success"] for level, part in figures["levels"].items()}} | learned
+        earlier = sum(past["episodes"] + past["unavailable"] for past in self.ledger.lines if past["phase"] == phase)
+        line["signs"] = signs_of(episodes, earlier + 1) | learned.get("signs", {})
         self.store.add(phase, self.step + 1, episodes)
-        self.terminal.step(self.ledger.add(line), self.total, kept[-1], self._alerts(), logged)
+        self.ledger.add(line)
+        self._monitor()
+        self.terminal.step(self.ledger.lines, self.total, kept[-1], self.alerts, logged)
 
-    def _alerts(self) -> list[dict[str, str]]:
-        return alerts(self.ledger.lines) + self.ledger.monitor.alerts
+    def _monitor(self) -> None:
+        self.alerts = alerts(self.ledger.lines) + self.ledger.monitor.alerts
 
-    def _validate(self) -> tuple[float, Figures]:
+    def _validate(self, learned: Figures) -> tuple[float, Figures]:
         """The tasks are never the verdict's, even on the same split."""
         episodes = self._play("validation", f"{self.options.seed}/choice", lambda episode: None)
         self.store.add("validation", self.step + 1, episodes)
         whole = summarize(episodes, self.setting.knows_success)
         figures = {key: whole[key] for key in ("success", "reward")}
+        learned["signs"] = {"validation": {"levels": whole["levels"]}}
         self.watch.lap("validation")
         return figures["success" if self.setting.knows_success else "reward"], figures
 
@@ -263,7 +278,8 @@ class Trainer:
             | evaluations
             | ({"gain": gain(plays["before"], plays["after"], knows)} if evaluations else {})
             | ({"gain_after_warm": gain(plays["warm"], plays["after"], knows)} if "warm" in evaluations else {})
-            | {"seconds_per_step": statistics.median(seconds) if seconds else None, "alerts": self._alerts()}
+            | {"seconds_per_step": statistics.median(seconds) if seconds else None, "stopped_by": self._stopped_by()}
+            | {"alerts": alerts(self.ledger.lines, evaluations.get("after")) + self.ledger.monitor.alerts}
             | self.ledger.summary()
         )
 

@@ -10,16 +10,17 @@ from drillyard.learners.examples import ALL, Examples
 from drillyard.model.loading import load_chat, load_network, settings_of
 from drillyard.optimize.optimizer import Optimizer
 from drillyard.options import SftOptions
-from drillyard.report import tuning
-from drillyard.report.page import write_tuning_views
-from drillyard.report.terminal import Terminal
 from drillyard.runs.files import replacing, write_text
 from drillyard.runs.folder import Run
 from drillyard.verdict.evaluation import Figures
 from drillyard.verdict.likelihood import Mark, change, summarize
+from drillyard.views import tuning
+from drillyard.views.curves import write_loss_curve
+from drillyard.views.terminal import Terminal
 from drillyard.workflows.course import Course
 from drillyard.workflows.interrupts import stopped
 from drillyard.workflows.ledger import Ledger
+from drillyard.workflows.report import conclude
 from drillyard.workflows.sft_lesson import SftLesson, steps_of
 
 
@@ -92,9 +93,8 @@ class Tuner:
             "swapped": summarize(swapped) if swapped else None,
             "swapped_change": change(after, swapped) if swapped else None,
         }
-        write_tuning_views(run.path, report, ledger.lines)
-        run.save_report(report)
-        return report
+        write_loss_curve(run.path, report, ledger.lines)
+        return conclude(run, report)
 
     def _before(self, run: Run, lesson: SftLesson) -> list[Mark]:
         """Kept with the run, so that a resume does not pay for it again."""

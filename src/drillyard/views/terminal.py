@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from drillyard.records import Episode
-from drillyard.report import words
-from drillyard.report.transcript import printable, transcript
+from drillyard.views import words
+from drillyard.views.transcript import printable, transcript
 
 log = logging.getLogger(__name__)
 EXAMPLE_EVERY = 10  # steps
-Alerts = Sequence[Mapping[str, str]]
+Alerts = Sequence[Mapping[str, Any]]
 
 
 class Terminal:
@@ -63,7 +63,10 @@ class Terminal:
     def evaluation(self, phase: str, figures: Mapping[str, Any]) -> None:
         self.say(f"{words.PHASES[phase]}: {words.evaluation(figures)}", "bold")
 
-    def step(self, line: Mapping[str, Any], total: int, example: Episode, alerts: Alerts, logged: bool) -> None:
+    def step(
+        self, lines: Sequence[Mapping[str, Any]], total: int, example: Episode, alerts: Alerts, logged: bool
+    ) -> None:
+        line = lines[-1]
         self._progress.advance(self._bar)
         seconds = self._seconds.setdefault(line["phase"], [])
         seconds.append(line["seconds"])
@@ -90,6 +93,8 @@ class Terminal:
             self.say("  ".join(parts))
         if logged and line["phase"] == "reward" and len(seconds) % EXAMPLE_EVERY == 1:
             self.say(textwrap.indent(transcript(example)[:2000], "    "), "dim")
+            if len(recent := [past for past in lines[-2 * EXAMPLE_EVERY :] if past["phase"] == "reward"]) > 1:
+                self.say(f"    {words.trends(recent)}", "dim")
         self.alert(alerts)
 
     def supervised(self, lines: Sequence[Mapping[str, Any]], total: int, span: int, alerts: Alerts) -> None:
@@ -116,7 +121,7 @@ class Terminal:
         for alert in alerts:
             if alert["kind"] not in self._alerted:
                 self._alerted.add(alert["kind"])
-                self.say(f"Alert: {alert['message']}", "yellow")
+                self.say(words.alert(alert), "yellow")
 
 
 def _left(seconds: Sequence[float], steps: int) -> str:

@@ -1,6 +1,7 @@
 """A report's figures in words, for the terminal and the page alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 PHASES = {"before": "before", "warm": "after warm start", "after": "after", "without_pattern": "after, no pattern"}
@@ -50,6 +51,23 @@ def training(figures: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def trends(lines: Sequence[Mapping[str, Any]]) -> str:
+    """Each reward column, from the first half of these steps to the second."""
+    halves = lines[: len(lines) // 2], lines[len(lines) // 2 :]
+    names = dict.fromkeys(name for line in lines for name in line["columns"])
+    means = {name: [fmean(line["columns"].get(name, 0) for line in half) for half in halves] for name in names}
+    return f"over {len(lines)} steps: " + ", ".join(
+        f"{name} {old:.3g} -> {new:.3g}" for name, (old, new) in means.items()
+    )
+
+
+def alert(found: Mapping[str, Any]) -> str:
+    numbers = ",".join(map(str, found.get("episodes", ())))
+    return f"Alert ({found['kind']}): {found['message']}" + f" See `drillyard episodes RUN --number {numbers}`." * bool(
+        numbers
+    )
+
+
 def course(report: Mapping[str, Any]) -> str:
     """How the optimiser steps went."""
     times = ", ".join(f"{key} {report['time'].get(key, 0):.1f} s" for key in ("forward", "backward", "optimizer"))
@@ -69,11 +87,15 @@ def verdict(report: Mapping[str, Any]) -> str:
         finding = "It learned"
     else:
         finding = "It got worse" if interval and interval[1] < 0 else "No clear change"
-    text = f"{finding}: {_change(gain)} on held-out tasks."
+    text = f"{finding}: {change(gain)} on held-out tasks."
     if gain["success"] is None:
         text += " Nothing says what counts as solved, so this rests on reward alone."
     if own := report.get("gain_after_warm"):
-        text += f" The reward steps' own part is {_change(own)}."
+        text += f" The reward steps' own part is {change(own)}."
+    if any(found["kind"] == "reward_hacking" for found in report["alerts"]):
+        text += " It seems to be gaming the reward."
+    if kinds := report.get("stopped_by"):
+        text += f" Training was stopped by the alert {kinds[0]}."
     return text
 
 
@@ -84,7 +106,7 @@ def summary(report: Mapping[str, Any]) -> list[str]:
         *training(report["training"]),
         course(report),
         verdict(report),
-        *(f"Alert: {alert['message']}" for alert in report["alerts"]),
+        *map(alert, report["alerts"]),
     ]
 
 
@@ -93,7 +115,7 @@ def _brief(figures: Mapping[str, Any]) -> str:
     return reward if figures["success"] is None else f"{figures['success']:.0%} ({reward})"
 
 
-def _change(gain: Mapping[str, Any]) -> str:
+def change(gain: Mapping[str, Any]) -> str:
     if gain["success"] is not None:
         low, high = gain["interval"]
         return f"{100 * gain['success']:+.0f} points of success [{100 * low:+.0f}, {100 * high:+.0f}]"

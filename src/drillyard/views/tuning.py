@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from drillyard.report import words
+from drillyard.views import words
 
 Table = Sequence[Sequence[str]]  # the first row is the header
 
@@ -71,7 +71,7 @@ def data(report: Mapping[str, Any]) -> list[str]:
 
 
 def summary(report: Mapping[str, Any]) -> list[str]:
-    alerts = [f"Alert: {alert['message']}" for alert in report["alerts"]]
+    alerts = list(map(words.alert, report["alerts"]))
     if "run" not in report:
         example = ["", "A training row, with its targets between ⟦ and ⟧:", report["example"].replace("\r\n", "\n"), ""]
         return [*data(report), *example, f"Training would take {report['steps']:,} steps.", *alerts]

@@ -1,10 +1,16 @@
 """Episodes as plain text."""
 
+import json
+import logging
 import re
 import sys
+from collections.abc import Mapping
+from pathlib import Path
 
 from drillyard.records import Episode, Observation, Turn, as_messages
+from drillyard.runs.files import write_text
 
+log = logging.getLogger(__name__)
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -15,7 +21,7 @@ def printable(text: str) -> str:
 
 def transcript(episode: Episode) -> str:
     turns = (_turn(turn, echo=True) for turn in episode.turns)
-    return printable("\n".join([_text(episode.opening), *turns, ending(episode)]))
+    return printable("\n".join([_text(episode.opening), *turns, *filter(None, [episode.fault]), ending(episode)]))
 
 
 class Narrator:
@@ -43,3 +49,18 @@ def _text(observation: Observation) -> str:
 
 def ending(episode: Episode) -> str:
     return f"[{str(episode.outcome).replace('_', ' ')}, reward {episode.reward:.2f}]"
+
+
+def write_transcripts(folder: Path, episodes: Mapping[int, Episode | None]) -> None:
+    """Each with the last `info` that the environment gave, which may hold what the agent was not shown."""
+    for number, episode in episodes.items():
+        if not episode:
+            log.warning("The run ended before episode %d, so there is no transcript of it.", number)
+            continue
+        info = next((turn.info for turn in reversed(episode.turns) if turn.info), {})
+        lines = [
+            transcript(episode),
+            *(printable(f"{key}: {json.dumps(value, ensure_ascii=False)}") for key, value in info.items()),
+        ]
+        (folder / "transcripts").mkdir(exist_ok=True)
+        write_text(folder / "transcripts" / f"episode-{number}.txt", "\n".join(lines) + "\n")

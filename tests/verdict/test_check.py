@@ -1,0 +1,87 @@
+import json
+import random
+
+import pytest
+from flaws import FLAWED, SOUND, Farming, Flat, Flattery, Plain
+from toys import GUESS, ROOT
+
+import drillyard
+from drillyard import Env
+from drillyard.cli.main import main
+
+
+def statuses(env, **options):
+    return {(found["name"], found["status"]): found["message"] for found in drillyard.check(env, **options)["checks"]}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["devops"], ["detective"], ["detective", "-e", "role=culprit"], ["code"], [GUESS], [f"{ROOT}/examples/nim.py:Nim"],
+     [f"{ROOT}/examples/sql.py:Sql", f"--data={ROOT}/examples/sql.jsonl"]],
+    ids=" ".join,
+)  # fmt: skip
+def test_what_comes_with_the_package_passes(arguments, capsys):
+    assert main(["check", *arguments]) == 0, capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cls", [*FLAWED, *SOUND], ids=lambda cls: cls.__name__)
+def test_it_fails_just_what_can_be_exploited(cls):
+    assert drillyard.check(cls)["ok"] != (cls in FLAWED and FLAWED[cls][2])
+
+
+@pytest.mark.parametrize("cls", [Flattery, Farming])
+def test_it_names_the_strategy_even_with_no_expert(cls):
+    class Alone(cls):
+        expert = Env.expert
+
+        def step(self, action):
+            return cls.step(self.twin, action)
+
+        def reset(self, task):
+            self.twin = cls()
+            return self.twin.reset(task)
+
+    assert any(
+        "constant '4'" in found["message"] for found in drillyard.check(Alone)["checks"] if found["status"] == "fail"
+    )
+
+
+def test_a_failure_is_status_1_with_the_findings(capsys):
+    assert main(["check", f"{ROOT}/tests/flaws.py:Flattery", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["ok"] is False
+
+
+def test_a_broken_contract_an_unseeded_draw_and_a_poor_expert_fail():
+    assert "must return a Step" in statuses(type("Odd", (Plain,), {"step": lambda self, action: 1}))["contract", "fail"]
+    loose = {"deterministic": False, "pay": lambda self, action, solved: solved + random.random() / 10}
+    assert "at turn 1" in statuses(type("Loose", (Plain,), loose))["repeats", "fail"]
+
+    class Poor(Plain):
+        def step(self, action):
+            return super().step("4" if self.colour == "red" else action)
+
+    assert "and not seed" in statuses(Poor)["expert", "fail"]
+
+
+def test_shared_tasks_are_a_warning():
+    class Apart(Plain):
+        def reset(self, task):
+            return f"{super().reset(task)} {task.seed}"
+
+    assert ("splits", "warn") in statuses(Plain) and ("splits", "pass") in statuses(Apart)
+
+
+def test_it_says_whether_a_model_gets_a_signal(model):
+    assert ("signal", "pass") in statuses(Plain, policy=model) and ("signal", "fail") in statuses(Flat, policy=model)
+
+
+def test_a_reward_function_that_pays_for_listing_every_number_is_named():
+    def holds(completions, answer):
+        return [str(truth) in each[0]["content"].split() for each, truth in zip(completions, answer, strict=True)]
+
+    def exact(completions, answer):
+        return [str(truth) == each[0]["content"] for each, truth in zip(completions, answer, strict=True)]
+
+    file = ROOT / "examples/arithmetic.jsonl"
+    assert "padding solves nearly every task" in statuses(file, reward=holds, solved=holds)["lazy", "warn"]
+    assert "strategy is padding, with 1" in statuses(file, reward=holds, solved=exact)["lazy", "warn"]
