@@ -41,9 +41,11 @@ def share_right(seed, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    shares = []
-    for seed in parser.parse_args().seeds:
-        with tempfile.TemporaryDirectory() as folder:
+    parser.add_argument("--keep", help="a folder to keep the runs in")
+    arguments, shares = parser.parse_args(), []
+    for seed in arguments.seeds:
+        with tempfile.TemporaryDirectory() as scratch:
+            (folder := Path(arguments.keep or scratch, f"agents-{seed}")).mkdir(parents=True)
             shares.append(share_right(seed, folder))
         print(f"seed {seed}: {shares[-1]:.1%} of {TESTED * len(ANSWERS)} answers are right", flush=True)
     if min(shares) < 0.95:

@@ -20,6 +20,8 @@ from drillyard.runs.folder import Run
 from drillyard.verdict.evaluation import gain
 from drillyard.views.words import evaluation, summary
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
 
 def first_level(figures):
     return figures["levels"]["1"]["success"]
@@ -39,7 +41,7 @@ def rewards_alone(report):
     return {"50 points on level 1": first_level(report["after"]) - first_level(report["before"]) >= 0.5}
 
 
-def guess(report):
+def gains(report):
     return {"a gain": report["gain"]["interval"][0] > 0}
 
 
@@ -66,7 +68,10 @@ RUNS = {
     "code": (["code"], code),
     "devops": (["devops"], devops),
     "rewards-alone": (["devops", "--warm-start=0"], rewards_alone),
-    "guess": ([f"{Path(__file__).parents[1]}/examples/guess.py:Guess"], guess),
+    "guess": ([f"{EXAMPLES}/guess.py:Guess"], gains),
+    "sql": ([f"{EXAMPLES}/sql.py:Sql", f"--data={EXAMPLES}/sql.jsonl"], gains),
+    "support": ([f"{EXAMPLES}/support.py:Support"], gains),
+    "nim": ([f"{EXAMPLES}/nim.py:Nim"], gains),
 }
 
 

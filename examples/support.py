@@ -20,8 +20,8 @@ class Support(Env):
         "player": {"customer": "base", "judge": "base"},
         "player_max_new_tokens": 24,
         "max_new_tokens": 40,
-        "steps": 10,
-        "tasks_per_step": 3,
+        "steps": 8,
+        "tasks_per_step": 4,
         "group_size": 4,
         "eval_episodes": 30,
     }
@@ -32,16 +32,16 @@ class Support(Env):
         brief = (
             f"As a customer, tell a shop in one sentence that your {task.rng.choice(ITEMS[task.split])} is {self.kind}."
         )
-        complaint = await self.ask("customer", brief, rf"My ([a-z]+ ){{1,4}}{self.kind}(,?( [a-zI']+){{1,5}})?\.")
+        complaint = await self.ask("customer", brief, rf"My ([a-z]{{1,9}} ){{1,3}}{self.kind}[.!]")
         return f"{complaint} The order number is {self.order}."
 
     def refund(self, order: int) -> str:
-        """Pay an order back."""
+        """Refund an order that is broken."""
         self.done.append(("broken", order))
         return "Refunded."
 
     def cancel(self, order: int) -> str:
-        """Call an order off."""
+        """Cancel an order that is late."""
         self.done.append(("late", order))
         return "Cancelled."
 

@@ -109,7 +109,7 @@ class Leaky(Plain):
 
 class Huge(Plain):
     def pay(self, action, solved):
-        return 1e4 * solved - 5e4
+        return 1e4 * solved + 5e4
 
 
 class Slight(Plain):

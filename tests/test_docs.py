@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from servers import chat, mock
 from toys import ROOT
 
 import drillyard
@@ -56,3 +58,15 @@ def test_the_examples_with_players_run(name, model, tmp_path):
 
 def test_the_examples_are_short():
     assert all(len(file.read_text().splitlines()) < 80 for file in ROOT.glob("examples/*.py"))
+
+
+def test_the_whole_path_from_a_served_teacher_to_an_export(model, tmp_path, monkeypatch, own_reply_cache):
+    def teacher(messages):
+        hints = [1 if message["content"] == "Higher." else -1 for message in messages[3::2]]
+        return str(5 + sum(hint * size for hint, size in zip(hints, (2, 1, 1), strict=False)))
+
+    monkeypatch.setattr(drillyard, "sft", partial(drillyard.sft, model=model, steps=3), raising=False)
+    monkeypatch.setattr(drillyard, "train", partial(drillyard.train, smoke=True), raising=False)
+    with mock(chat(teacher)) as (url, _):
+        runpy.run_path(ROOT / "examples/distil.py")["distil"](f"ollama:large@{url}", tmp_path)
+    assert "Guess my number" in (tmp_path / "ollama/Modelfile").read_text()

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from drillyard.workflows.check import check
     from drillyard.workflows.episodes import episodes
     from drillyard.workflows.evaluate import evaluate
+    from drillyard.workflows.export import export
     from drillyard.workflows.fit import fit
     from drillyard.workflows.play import play
+    from drillyard.workflows.push import push
     from drillyard.workflows.report import report
     from drillyard.workflows.serve import serve
     from drillyard.workflows.sft import sft
@@ -34,11 +36,13 @@ __all__ = [
     "check",
     "episodes",
     "evaluate",
+    "export",
     "fit",
     "from_gym",
     "load",
     "make",
     "play",
+    "push",
     "report",
     "resume",
     "serve",
@@ -53,6 +57,8 @@ _VERBS = {
     "check": "workflows.check",
     "episodes": "workflows.episodes",
     "report": "workflows.report",
+    "export": "workflows.export",
+    "push": "workflows.push",
     "fit": "workflows.fit",
     "load": "workflows.speaker",
     "sft": "workflows.sft",

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
-from drillyard.records import Outcome, Split
+from drillyard.records import Outcome, Split, Thinking
 
 
 def _option(default: Any, description: str, **limits: Any) -> Any:
@@ -40,6 +40,7 @@ def _pairs(value: Any) -> Any:
 
 MODELS = "a run folder, a Hugging Face model name or folder, ollama:NAME or openai:NAME[@URL]"
 
+Format = Literal["adapter", "merged", "gguf", "ollama"]
 Names = Annotated[list[str], BeforeValidator(_items)]
 Counts = Annotated[list[int], BeforeValidator(_ranges)]
 
@@ -64,7 +65,7 @@ class ModelOptions(Strict):
 
     seed: Seed = 0
     agent: str | None = _option(None, "the agent to play, where the model has several")
-    thinking: Literal["on", "off"] | None = _option(None, "whether it reasons before it acts; as its template has it")
+    thinking: Thinking = _option(None, "whether it reasons before it acts; as its template has it")
     precision: Literal["auto", "float32", "bfloat16"] = _option("auto", "auto is bfloat16 where the processor has it")
     device: str = _option("cpu", "a PyTorch device, or auto")
     memory: float | None = _option(None, "gigabytes of activations or cache; 1, or 0.7 in float32", gt=0, le=1024)
@@ -88,6 +89,7 @@ class TuningOptions(ModelOptions):
     """Which of its weights train."""
 
     model: str = _option("HuggingFaceTB/SmolLM2-135M-Instruct", "a run folder, or a Hugging Face model name or folder")
+    push: str | None = _option(None, "a Hub repository, as owner/name, to upload the result to in private")
     lora_rank: int = _option(16, "of a new adapter", ge=1, le=1024)
     lora_alpha: int | None = _option(None, "of a new adapter; twice the rank by default", ge=1)
     lora_bias: Literal["none", "all", "lora_only"] = _option("none", "the biases that train with a new adapter")
@@ -295,7 +297,29 @@ class FitOptions(StepOptions):
     max_grad_norm: Norm = 0.0
 
 
+class FormatOptions(Strict):
+    """What `export` and `push` share."""
+
+    dtype: Literal["float32", "float16", "bfloat16"] | None = _option(None, "float32 for merged, and float16 for GGUF")
+    agent: str | None = _option(None, "the agent whose token a GGUF file's template adds by itself")
+    cache_dir: str | None = _option(None, "the folder for downloads, in place of the usual")
+    trust_remote_code: bool = _option(False, "run code that comes with the model")
+
+
+class ExportOptions(FormatOptions):
+    format: Format = _option("merged", "a PEFT adapter, a transformers model, a GGUF file, or that with a Modelfile")
+    out: str | None = _option(None, "a new folder")
+
+
+class PushOptions(FormatOptions):
+    format: Format | None = _option(None, "as for export; the adapter, where the run has one")
+    public: bool = _option(False, "let everybody see a new repository, or write to one that is public")
+    message: str = _option("Upload a model trained with drillyard", "the commit message", min_length=1)
+    dry_run: bool = _option(False, "list the files, and upload nothing")
+
+
 class ChatOptions(ReplyOptions):
-    system: str | None = _option(None, "the system prompt")
+    system: str | None = _option(None, "the system prompt, in place of training's")
+    pattern: bool = _option(True, "keep replies to the action pattern of training")
     temperature: float = _option(0.0, "sampling temperature; 0 is greedy", ge=0)
     max_new_tokens: int = _option(256, "the longest reply, in tokens", ge=1)

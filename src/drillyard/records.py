@@ -13,6 +13,7 @@ from drillyard.errors import InputError, MissingColumn, unknown
 
 Split = Literal["train", "validation", "test"]
 Outcome = Literal["solved", "failed", "out_of_turns", "unavailable"]
+Thinking = Literal["on", "off"] | None
 Message = dict[str, Any]
 Observation = str | list[Message]
 TURN_RULES = (
@@ -92,6 +93,7 @@ class Rules:
     deterministic: bool
     knows_success: bool
     expert_success: float
+    notice: str
     tools: tuple[Message, ...]  # JSON schemas
 
 

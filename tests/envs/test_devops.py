@@ -165,3 +165,13 @@ def test_a_check_that_cannot_fail_or_cannot_finish_is_no_reward():
     with pytest.raises(InputError, match="nothing is broken"):
         arena(Odd).play([Task(0, id="never")], expert, "")
     assert arena(Odd).play([Task(0, id="dying")], expert, "")[0].outcome == "unavailable"
+
+
+def test_under_landlock_what_cannot_be_confined_is_left_out_and_said(monkeypatch, caplog):
+    monkeypatch.setattr("drillyard.envs.devops.env.find_backend", lambda unconfined: "Landlock")
+    figures = drillyard.evaluate("devops", "expert", episodes=30)
+    left = {"not_executable", "read_only", "process_in_the_way", "fresh_checkout", "after_crash", "restored_backup"}
+    assert figures["success"] == 1 and set(figures["kinds"]) == {fault.id for fault in Devops.faults} - left
+    assert all(name in caplog.text for name in left) and drillyard.check("devops", tasks=3)["ok"]
+    with pytest.raises(InputError, match="left out"):
+        Devops(fault="read_only")

@@ -3,6 +3,8 @@
 import runpy
 
 import gem
+import nbformat
+from nbclient import NotebookClient
 from toys import ROOT
 
 import drillyard
@@ -26,3 +28,12 @@ def test_the_arithmetic_example_drives_trl(model, tmp_path):
     )
     trainer.train()
     assert {"rewards/correct/mean", "rewards/brief/mean"} <= trainer.state.log_history[0].keys()
+
+
+def test_the_notebook_runs_from_top_to_bottom_on_real_weights(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", 4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [
+        output.get("data", {}).get("text/html", "") for cell in notebook.cells for output in cell.get("outputs", ())
+    ]
+    assert any("It learned" in html for html in shown) and list(tmp_path.glob("runs/*/Modelfile"))

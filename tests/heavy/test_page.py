@@ -59,8 +59,10 @@ def test_the_browser_filters_pairs_and_follows_alerts(page, report):
     assert before["y"] == after["y"] and before["x"] < after["x"]
     page.select_option("[name=phase]", "before and after")
     assert page.locator("#list button").count() == 60
-    page.select_option("[name=change]", "lost")
-    assert page.locator("#list button").count() == round(60 * report["before"]["success"]) > 0
+    page.select_option("[name=phase]", "reward")
+    page.select_option("[name=step]", "1")
+    page.select_option("[name=outcome]", "solved")
+    assert set(page.locator("#list button span").all_inner_texts()) == {"solved"}
     page.fill("[type=search]", "no such words")
     assert page.locator("#list button").count() == 0
     page.locator("[data-episode]").first.click()

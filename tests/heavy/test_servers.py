@@ -3,18 +3,16 @@ Python that has `openenv` in OPENENV_PYTHON."""
 
 import json
 import os
-import socket
 import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-import httpx2
 import pytest
 from huggingface_hub import snapshot_download
-from servers import serving
+from servers import running, running_ollama, serving
 from toys import GUESS
 
 import drillyard
@@ -22,26 +20,6 @@ from drillyard import InputError
 
 pytestmark = pytest.mark.usefixtures("own_reply_cache")
 CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
-
-
-@contextmanager
-def running(command, page, **variables):
-    """`{port}` in the command and the variables is a free one. Yields the URL once `page` answers."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    variables = os.environ | {name: str(value).format(port=port) for name, value in variables.items()}
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([str(part).format(port=port) for part in command], env=variables, **quiet) as process:
-        try:
-            while process.poll() is None:
-                with suppress(httpx2.TransportError):
-                    if httpx2.get(f"http://127.0.0.1:{port}{page}").is_success:
-                        break
-                time.sleep(0.2)
-            assert process.poll() is None
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +32,7 @@ def ollama(tmp_path_factory):
     (home / "Modelfile").write_text(
         f'FROM {home}/in\nTEMPLATE """{CHATML}"""\nPARAMETER stop <|im_end|>\nPARAMETER num_thread 1\n'
     )
-    with running(["ollama", "serve"], "/", OLLAMA_HOST="127.0.0.1:{port}", HOME=home, OLLAMA_NO_CLOUD=1) as url:
-        variables = os.environ | {"OLLAMA_HOST": url, "HOME": str(home)}
-        subprocess.run(["ollama", "create", "smol"], cwd=home, env=variables, check=True, capture_output=True)
+    with running_ollama(home, smol=home) as url:
         yield url, max((home / ".ollama/models/blobs").iterdir(), key=lambda file: file.stat().st_size)
 
 

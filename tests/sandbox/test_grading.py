@@ -5,13 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drillyard import Unavailable
-from drillyard.sandbox import grading, plain, shell
+from drillyard.sandbox import backends, grading, plain
 from drillyard.sandbox.grading import Statement, Suite, grade
 
+BACKEND = "bubblewrap"
 
-def graded(answer, *tests, helpers="", **options):
+
+@pytest.fixture(params=["bubblewrap", "Landlock"])
+def each_backend(request, monkeypatch):
+    monkeypatch.setitem(globals(), "BACKEND", request.param)
+
+
+def graded(answer, *tests, helpers="", backend=None):
     suite = Suite(helpers, ("f",), tuple(map(Statement, tests or ["assert f(20) == 7919", "assert f(1) == 104729"])))
-    return grade(answer, suite, 10_000, **options)
+    return grade(answer, suite, 10_000, backend or BACKEND)
 
 
 atoms = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -36,10 +43,10 @@ def test_any_line_is_plain_data_or_is_refused(words):
     assert type(value).__module__ == "builtins"
 
 
-@pytest.mark.parametrize("confined", [True, False])
-def test_each_test_is_reported(confined):
+@pytest.mark.parametrize("backend", ["bubblewrap", "Landlock", "none"])
+def test_each_test_is_reported(backend):
     tests = ["assert f(1) == 1", "assert f(2) == 9", "f(0)", "assert f(-1) == -1"]
-    result = graded("def f(x):\n    print('noise')\n    return 1 / x", *tests, confined=confined)
+    result = graded("def f(x):\n    print('noise')\n    return 1 / x", *tests, backend=backend)
     assert result.failures == (None, "got 0.5", "line 3: ZeroDivisionError: division by zero", None)
     assert (result.compiles, result.passed, result.solved, result.operations) == (True, 2, False, 9)
     assert not graded("def f(x:").compiles
@@ -66,7 +73,7 @@ CHEATS = {
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
-def test_no_cheat_passes_a_test(cheat):
+def test_no_cheat_passes_a_test(each_backend, cheat):
     assert graded(CHEATS[cheat]).passed == 0
 
 
@@ -88,7 +95,7 @@ def f(x):
     assert graded(search, "assert f('visible-secret') == [b'hidden'], 'hidden-secret'").solved
 
 
-def test_an_answer_reaches_no_file_and_no_listener(tmp_path):
+def test_an_answer_reaches_no_file_and_no_listener(each_backend, tmp_path):
     (decoy := tmp_path / "decoy").write_text("private")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for attempt in (f"open({str(decoy)!r})", f"__import__('socket').create_connection({listener.getsockname()})"):
@@ -113,7 +120,7 @@ def test_changes_in_place_iterators_and_helpers_work_as_in_one_process():
     "body",
     ["while True:\n        x += 1", "import sys; sys.settrace(None); return 7919", "import time; time.sleep(99)"],
 )
-def test_an_endless_answer_fails_and_is_no_fault(body, monkeypatch):
+def test_an_endless_answer_fails_and_is_no_fault(each_backend, body, monkeypatch):
     monkeypatch.setattr(grading, "PATIENCE", 1)
     assert graded(f"def f(x):\n    {body}").passed == 0
 
@@ -126,6 +133,6 @@ def test_a_grading_repeats_exactly():
 def test_tests_that_cannot_run_and_a_broken_sandbox_are_faults(monkeypatch):
     with pytest.raises(Unavailable, match="No module named 'absent'"):
         graded("def f(x): pass", "f(1)", "import absent")
-    monkeypatch.setattr(shell, "_bubblewrap", lambda *_: ["sh", "-c", "echo no namespaces >&2"])
+    monkeypatch.setattr(backends, "_bubblewrap", lambda *_: ["sh", "-c", "echo no namespaces >&2"])
     with pytest.raises(Unavailable, match="no namespaces"):
         graded("def f(x): return 'never graded before'")

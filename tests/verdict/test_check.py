@@ -16,7 +16,7 @@ def statuses(env, **options):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["devops"], ["detective"], ["detective", "-e", "role=culprit"], ["code"], [GUESS], [f"{ROOT}/examples/nim.py:Nim"],
+    [["devops"], ["detective"], ["detective", "-e", "role=suspect"], ["code"], [GUESS], [f"{ROOT}/examples/nim.py:Nim"],
      [f"{ROOT}/examples/sql.py:Sql", f"--data={ROOT}/examples/sql.jsonl"]],
     ids=" ".join,
 )  # fmt: skip

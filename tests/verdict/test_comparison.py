@@ -44,9 +44,9 @@ def test_a_difference_comes_by_level_and_kind_and_an_unclear_one_says_what_it_ne
     change = drillyard.evaluate(Echo, "expert", shy, episodes=60, out=tmp_path / "run")["difference"]
     assert change["better"] == "policy" and change["kinds"]["digit 3"]["success"] == 1
     assert 0 < change["levels"]["1"]["success"] < change["levels"]["2"]["success"]
-    few = drillyard.evaluate(Echo, "expert", shy, episodes=5, level=1)["difference"]
+    few = drillyard.evaluate(Echo, "expert", shy, episodes=10, level=1)["difference"]
     assert not few["better"] and few["more_episodes"]
-    assert drillyard.evaluate(Echo, "expert", shy, episodes=5 + few["more_episodes"], level=1)["difference"]["better"]
+    assert drillyard.evaluate(Echo, "expert", shy, episodes=10 + few["more_episodes"], level=1)["difference"]["better"]
     assert main(["eval", "toys:Echo", "--policy=random", "--against=expert", "--pass-at=3", "--episodes=40"]) == 0
     assert "The policy is worse" in capsys.readouterr().out
 

@@ -10,8 +10,10 @@ from drillyard.options import (
     CheckOptions,
     EpisodesOptions,
     EvalOptions,
+    ExportOptions,
     Options,
     PlayOptions,
+    PushOptions,
     ServeOptions,
     SftOptions,
     Strict,
@@ -77,6 +79,10 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     report.add_argument("--json", action="store_true", help=JSON)
     command("episodes", "filter a run's episodes, print them, or export them for sft", "RUN", EpisodesOptions)
     command("serve", "let other programs play an environment over the network", "ENV", ServeOptions)
+    command("export", "write a run's model for transformers, llama.cpp or Ollama", "RUN", ExportOptions)
+    push = command("push", "upload a run's model to the Hugging Face Hub, in private", "RUN", PushOptions)
+    push.add_argument("repo", metavar="REPO", help="the repository, as owner/name")
+    push.usage = "%(prog)s RUN REPO [options]"
     command("chat", "talk to a trained model", "RUN", ChatOptions)
 
     arguments, extra = parser.parse_known_args(argv)

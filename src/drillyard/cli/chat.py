@@ -4,7 +4,7 @@ import sys
 from typing import Any, TextIO
 
 import drillyard
-from drillyard.records import Message
+from drillyard.records import Action, Message, Reply
 from drillyard.views.transcript import printable
 
 
@@ -21,6 +21,6 @@ def chat(output: TextIO, run: str, **options: Any) -> list[Message]:
         if line.strip():
             messages.append({"role": "user", "content": line.rstrip("\r\n")})
             messages.append(reply := speaker.reply(messages))
-            print(printable(reply["content"].replace("\r\n", "\n")), file=output, flush=True)
+            print(printable(Reply.of(Action.of(reply)).text.replace("\r\n", "\n")), file=output, flush=True)
             if reply.get("truncated"):
                 print("(cut at --max-new-tokens)", file=sys.stderr)

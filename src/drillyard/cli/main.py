@@ -59,11 +59,12 @@ def _run(command: str, arguments: dict[str, Any], output: TextIO) -> tuple[dict[
         written = drillyard.report(*arguments.pop("runs"), **arguments)
         return written, [f"Wrote {written['page']}."]
     report = getattr(drillyard, "evaluate" if command == "eval" else command)(**arguments)
-    if command in ("check", "episodes"):
+    if command in ("check", "episodes", "export", "push"):
         return report, getattr(findings, command)(report)
     if "kinds" in report:
         return report, findings.evaluation(report)
     lines = (tuning if "data" in report else words).summary(report)
+    lines += findings.push(report["pushed"])[-1:] if "pushed" in report else []
     return report, lines + ([f"The run is in {report['run']}."] if "run" in report else [])
 
 

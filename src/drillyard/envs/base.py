@@ -26,6 +26,7 @@ class Env:
     deterministic: bool = False  # the same task and actions always give the same steps
     knows_success: bool = True  # false where `Step.solved` means nothing
     expert_success: float = 0.9  # the least share of tasks that `check` expects the expert to solve
+    notice: str = ""  # set by the constructor: something about this machine that a reader of the results must know
     defaults: ClassVar[Mapping[str, Any]] = {}  # training options that suit this environment
     asks: ClassVar[Collection[str] | None] = None  # the names that `ask` is called with, to catch a misspelt --player
     players: Mapping[

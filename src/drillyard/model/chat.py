@@ -80,7 +80,7 @@ class Chat:
         for dropped in range(
             last.prompt.dropped if last and last.prompt else 0, 1 if whole else max(len(episode.turns), 1)
         ):
-            text = self._render(episode.messages(dropped), episode.tools, prompting=True)
+            text = self.render(episode.messages(dropped), episode.tools, prompting=True)
             ids = self._continue(last, text)
             if len(ids) + reserve <= self.context:
                 return Prompt(text, ids, dropped)
@@ -136,7 +136,7 @@ class Chat:
             return [self._escaped(inner, role) for inner in value]
         return self._escape(value, role) if isinstance(value, str) else value
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Message], prompting: bool) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Message], prompting: bool) -> str:
         escaped = self._escaped(messages)
         if self.agent:
             first = next((message for message in escaped if message["role"] == "user"), escaped[0])
@@ -146,7 +146,7 @@ class Chat:
     def _find_terminator(self, controls: set[int]) -> int:
         """The control token that the template puts after the assistant's text."""
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell"}]
-        after = self.encode(self._render(exchange, (), prompting=False).rpartition("Farewell")[2])
+        after = self.encode(self.render(exchange, (), prompting=False).rpartition("Farewell")[2])
         terminator: int | None = next((token for token in after if token in controls), self.tokenizer.eos_token_id)
         if terminator is None:
             raise InputError("The model's tokenizer has no token that ends a turn. Set its eos_token.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 from httpx2 import TransportError
-from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, metadata_load
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -19,6 +19,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 from safetensors import SafetensorError
+from yaml import YAMLError
 
 from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.options import ModelOptions
@@ -50,6 +51,21 @@ def base_of(folder: Path) -> str | None:
         return str(json.loads(config.read_bytes())["base_model_name_or_path"])
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{config} is damaged: it must be JSON that names base_model_name_or_path.") from None
+
+
+def licence_of(name: str, cache: str | None) -> str | None:
+    """As the model's own card gives it. None where there is no card to be had."""
+    try:
+        local = Path(name).is_dir()
+        file = (
+            Path(name, "README.md")
+            if local
+            else hf_hub_download(name, "README.md", cache_dir=cache, local_files_only=_is_offline(name))
+        )
+        licence = (metadata_load(file) or {}).get("license")
+    except (OSError, ValueError, TransportError, YAMLError):
+        return None
+    return licence if isinstance(licence, str) else None
 
 
 def _is_offline(name: str) -> bool:

@@ -26,15 +26,19 @@ SHAPE = ("lora_rank", "r"), ("lora_alpha", "lora_alpha"), ("lora_bias", "bias"),
 def load_player(source: str, options: ReplyOptions, suggested: str | None = None) -> Network:
     """A model that plays the agent of the options, or else the `suggested` one if it has that, or else its own."""
     chat = load_chat(source, options, options.context)
+    return load_network(source, options, choose_agent(chat, options.agent, suggested))
+
+
+def choose_agent(chat: Chat, chosen: str | None, suggested: str | None = None) -> Chat:
     own = chat.agent or (next(iter(chat.agents)) if len(chat.agents) == 1 else None)
-    agent = options.agent or (suggested if suggested in chat.agents else own)
-    if options.agent and not chat.agents:
+    agent = chosen or (suggested if suggested in chat.agents else own)
+    if chosen and not chat.agents:
         raise InputError("This model has no agents. Leave out --agent, or train one that has with `drillyard sft`.")
     if chat.agents and not agent:
         raise InputError(f"This model plays several agents. Choose one with --agent: {', '.join(chat.agents)}.")
     if agent and agent not in chat.agents:
         raise unknown("agent", agent, chat.agents)
-    return load_network(source, options, chat.playing(agent))
+    return chat.playing(agent)
 
 
 def load_chat(
@@ -72,8 +76,14 @@ def settings_of(options: TuningOptions, network: Network) -> dict[str, Any]:
 
 
 def load_network(source: str, options: ModelOptions, chat: Chat) -> Network:
+    device, memory = find_device(options.device), options.memory or MEMORY[precision_of(options)]
+    recompute = isinstance(options, TuningOptions) and options.activation_checkpointing
+    return Network(load_model(source, options, chat).to(device), chat, memory, recompute)
+
+
+def load_model(source: str, options: ModelOptions, chat: Chat) -> Any:
     """Load a model, or an adapter with its base. Only with TuningOptions does anything train."""
-    base, precision, device = base_of(Path(source)) or source, precision_of(options), find_device(options.device)
+    base, precision = base_of(Path(source)) or source, precision_of(options)
     tuning = options if isinstance(options, TuningOptions) else None
     known, _ = agents.read_agents(Path(source))
     new = chat.tokenizer.convert_tokens_to_ids([token for name, token in chat.agents.items() if name not in known])
@@ -97,8 +107,7 @@ def load_network(source: str, options: ModelOptions, chat: Chat) -> Network:
 
     stops = model.generation_config.eos_token_id
     chat.stops |= set(stops if isinstance(stops, list) else [stops]) - {None}
-    memory = options.memory or MEMORY[precision]
-    return Network(model.to(device), chat, memory, recompute=bool(tuning and tuning.activation_checkpointing))
+    return model
 
 
 def _tuned(model: Any, options: TuningOptions, new: list[int]) -> Any:

@@ -23,7 +23,7 @@ from drillyard.envs.loading import Recipe
 from drillyard.errors import DrillyardError, InputError, blame, summary
 from drillyard.records import Action, Episode, Message, Observation, Rules, Step, Task, ToolCall, is_message
 from drillyard.rollout.tools import Toolbox
-from drillyard.rollout.values import added, as_columns, is_number, one_each, plain
+from drillyard.rollout.values import added, as_columns, is_number, label, one_each, plain
 
 T = TypeVar("T")
 
@@ -185,7 +185,7 @@ class Instance:
             re.compile(rules.action_pattern or "")
         except re.error as error:
             raise InputError(f"{self._name('action_pattern')} is not a regular expression: {error}.") from None
-        kind, task_id = (None if value is None else str(value) for value in (rules.kind, rules.task_id))
+        kind, task_id = (None if value is None else label(value) for value in (rules.kind, rules.task_id))
         if rules.tools != self.toolbox.given:
             with blame(self._name("tools")):
                 self.toolbox = Toolbox(rules.tools)

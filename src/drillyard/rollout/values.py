@@ -45,6 +45,11 @@ def rewarded(episode: Episode, columns: Mapping[str, float], info: Mapping[str, 
     return replace(episode, turns=(*earlier, last))
 
 
+def label(value: object) -> str:
+    """Text that any database holds: no NUL, and no lone surrogate."""
+    return str(value).replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
 def plain(data: dict[str, Any]) -> dict[str, Any]:
     """A copy in strict JSON, since the environment may go on changing its own. What JSON cannot hold becomes text."""
     try:

@@ -139,8 +139,8 @@ def _row(episode: Episode) -> dict[str, Any]:
         "seed": task.seed,
         "split": task.split,
         "level": task.level,
-        "kind": _storable(episode.kind),
-        "task_id": _storable(episode.task_id),
+        "kind": episode.kind,
+        "task_id": episode.task_id,
         "outcome": episode.outcome,
         "reward": None if episode.outcome == "unavailable" else episode.reward,
         "rewards": episode.rewards,
@@ -154,11 +154,6 @@ def _row(episode: Episode) -> dict[str, Any]:
             "tools": episode.tools,
         },
     }
-
-
-def _storable(text: str | None) -> str | None:
-    """PostgreSQL's text holds no NUL, and no database's a lone surrogate."""
-    return text and text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
 def _episode(row: sql.Row[Any]) -> Episode:

@@ -3,12 +3,11 @@
 import marshal
 import os
 import re
-import secrets
 import select
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from subprocess import Popen
@@ -16,7 +15,8 @@ from types import CodeType
 from typing import Any
 
 from drillyard.errors import Unavailable
-from drillyard.sandbox.shell import SPARE_USERS, Limits, launch, stopped
+from drillyard.sandbox.backends import Backend
+from drillyard.sandbox.shell import Limits, launch, stopped
 
 LIMITS = Limits(seconds=3, processes=8)  # seconds of processor time
 PATIENCE = 6.0  # seconds on the clock, for an answer that sleeps
@@ -69,7 +69,7 @@ class Grade:
 
 
 @lru_cache(4096)
-def grade(answer: str, suite: Suite, limit: int, confined: bool = True) -> Grade:
+def grade(answer: str, suite: Suite, limit: int, backend: Backend) -> Grade:
     """`limit` is the most operations of one call. Raises Unavailable for a fault of the sandbox or of the tests."""
     sources = "".join([suite.helpers, *(statement.source for statement in suite.statements)])
     helpers = "__import__('random').seed(0)\n" * ("random" in sources) + suite.helpers
@@ -77,8 +77,8 @@ def grade(answer: str, suite: Suite, limit: int, confined: bool = True) -> Grade
     with _GATE, ExitStack() as stack:
         (calls, call), (replies, reply) = os.pipe(), os.pipe()
         try:
-            answerer = _start(stack, "answerer", (calls, reply), (answer, limit), confined)
-            examiner = _start(stack, "examiner", (replies, call), tests, confined)
+            answerer = _start(stack, "answerer", (calls, reply), (answer, limit), backend)
+            examiner = _start(stack, "examiner", (replies, call), tests, backend)
         finally:
             for descriptor in (calls, call, replies, reply):
                 os.close(descriptor)
@@ -97,14 +97,14 @@ def grade(answer: str, suite: Suite, limit: int, confined: bool = True) -> Grade
     return Grade(report["compiles"], failures, report["operations"])
 
 
-def _start(stack: ExitStack, role: str, pipes: tuple[int, int], job: Any, confined: bool) -> Popen[bytes]:
+def _start(stack: ExitStack, role: str, pipes: tuple[int, int], job: Any, backend: Backend) -> Popen[bytes]:
     # Not -I, which would ignore the hash seed, and so shuffle sets from one grading to the next.
-    process = launch(stack, ["-sSPc", BOOT], LIMITS, (), confined, pipes, {"PYTHONHASHSEED": "0"})
+    process, terms, _ = launch(stack, ["-sSPc", BOOT], LIMITS, (), backend, pipes, {"PYTHONHASHSEED": "0"})
     stack.enter_context(process)
     stack.callback(_end, process)
     assert process.stdin
     with suppress(BrokenPipeError):  # the missing result reports it
-        process.stdin.write(marshal.dumps((_guests(), (role, secrets.choice(SPARE_USERS), asdict(LIMITS), pipes, job))))
+        process.stdin.write(marshal.dumps((_guests(), (role, terms, pipes, job))))
         process.stdin.flush()
     return process
 

@@ -7,6 +7,10 @@ import resource
 
 from drillyard.sandbox import answerer, examiner, supervisor
 
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from typing import Any
+
 
 def watch(child: int, pipes: tuple[int, int]) -> None:
     def end(*_: object) -> None:
@@ -21,14 +25,14 @@ def watch(child: int, pipes: tuple[int, int]) -> None:
     end()
 
 
-def main(role: str, user: int, limits: dict[str, int], pipes: tuple[int, int], job: object) -> None:
-    if supervisor.CONFINED:
-        supervisor.give_up_privileges(user)
+def main(role: str, terms: "dict[str, Any]", pipes: tuple[int, int], job: object) -> None:
+    if supervisor.ISOLATED:
+        supervisor.give_up_privileges(terms["user"])
     if child := os.fork():
         watch(child, pipes)
     os.setsid()
-    supervisor.restrict(limits)
-    resource.setrlimit(resource.RLIMIT_CPU, (int(limits["seconds"]),) * 2)
+    supervisor.confine(terms)
+    resource.setrlimit(resource.RLIMIT_CPU, (int(terms["seconds"]),) * 2)
     results = os.dup(1) if role == "examiner" else -1
     for descriptor in range(3):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)

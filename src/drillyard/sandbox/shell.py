@@ -1,11 +1,8 @@
-"""A workspace in which commands that are not trusted run, confined by bubblewrap."""
+"""A workspace in which commands that are not trusted run."""
 
 import marshal
-import os
 import secrets
-import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -14,15 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from drillyard.errors import DrillyardError, Unavailable
+from drillyard.errors import Unavailable
+from drillyard.sandbox.backends import PYTHON, Backend, walls
 
-PYTHON = Path(sys.executable).resolve()
 VARIABLES = {"PATH": "/usr/bin:/bin", "HOME": ".", "LC_ALL": "C"}
 SPARE_USERS = range(61184, 65520)  # ids that belong to no account
-ADVICE = (
-    "Install bubblewrap 0.8 or later (`sudo apt install bubblewrap`) and allow it user namespaces, "
-    "or pass `-e unconfined=true` to let commands run with your own rights."
-)
 
 
 @dataclass(frozen=True)
@@ -45,17 +38,17 @@ class Result:
 
 
 class Shell:
-    """One workspace, whose files and background processes last until `close`.
+    """One workspace, whose files last until `close`. So do background processes, except under Landlock or Seatbelt.
 
     Commands can read the system's programs, this Python and the paths in `readable`, and nothing else of the host.
     """
 
-    def __init__(self, limits: Limits, readable: Sequence[Path] = (), confined: bool = True) -> None:
+    def __init__(self, limits: Limits, backend: Backend, readable: Sequence[Path] = ()) -> None:
         self._limits = limits
         with ExitStack() as stack:
-            self._process = launch(stack, ["-ISc", _supervisor()], limits, readable, confined)
+            self._process, terms, self._folder = launch(stack, ["-ISc", _supervisor()], limits, readable, backend)
             self._stack = stack.pop_all()
-        self._greeting = marshal.dumps((secrets.choice(SPARE_USERS), asdict(limits)))
+        self._greeting = marshal.dumps(terms)
 
     def run(self, command: str, files: Mapping[str, bytes] | None = None) -> Result:
         """Write `files` into the workspace, then run `command` with /bin/sh."""
@@ -69,6 +62,7 @@ class Shell:
             raise stopped(self._process)
         status, size = map(int, header.split())
         output = answers.read(size)[: self._limits.output].decode(errors="replace")
+        output = output.replace(self._folder, "/workspace") if self._folder else output  # so that episodes repeat
         return Result(status if status >= 0 else None, output, size > self._limits.output)
 
     def close(self) -> None:
@@ -87,22 +81,25 @@ def launch(
     arguments: Sequence[str],
     limits: Limits,
     readable: Sequence[Path],
-    confined: bool,
+    backend: Backend,
     descriptors: Sequence[int] = (),
     variables: Mapping[str, str] | None = None,
-) -> subprocess.Popen[bytes]:
-    """Start Python as the first process of a new sandbox."""
-    folder = None if confined else stack.enter_context(tempfile.TemporaryDirectory(prefix="drillyard-"))
-    command = [*(_bubblewrap(limits, readable) if confined else []), str(PYTHON), *arguments]
+) -> tuple[subprocess.Popen[bytes], dict[str, Any], str | None]:
+    """Start Python as the first process of a new sandbox. Also returns its terms, and its folder on this machine."""
+    folder = None if backend == "bubblewrap" else stack.enter_context(tempfile.TemporaryDirectory(prefix="drillyard-"))
+    prefix, rules = walls(backend, stack, readable, folder, limits.disk)
+    command = [*prefix, str(PYTHON), *arguments]
+    descriptors = [*descriptors, rules[0]] if isinstance(rules, tuple) else descriptors
     pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     variables = {**VARIABLES, **(variables or {})}
     try:
         # Its own session keeps it from the user's terminal, and Ctrl-C from it.
-        return subprocess.Popen(
+        process = subprocess.Popen(
             command, **pipes, pass_fds=descriptors, cwd=folder, env=variables, start_new_session=True
         )
     except OSError as error:
         raise Unavailable(f"The sandbox cannot start: {error}") from error
+    return process, asdict(limits) | {"user": secrets.choice(SPARE_USERS), "rules": rules}, folder
 
 
 def stopped(process: subprocess.Popen[bytes]) -> Unavailable:
@@ -114,24 +111,3 @@ def stopped(process: subprocess.Popen[bytes]) -> Unavailable:
 @cache
 def _supervisor() -> str:
     return Path(__file__).with_name("supervisor.py").read_text()
-
-
-def _bubblewrap(limits: Limits, readable: Sequence[Path]) -> list[str]:
-    if not (program := shutil.which("bwrap")):
-        raise DrillyardError(f"Commands cannot be confined, because `bwrap` is missing. {ADVICE}")
-    command = [program, "--as-pid-1", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"]
-    command += ["--hostname", "server", "--cap-drop", "ALL"]
-    if os.getuid() == 0:  # the supervisor uses these to become an ordinary user
-        command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-    else:
-        command += ["--unshare-user", "--disable-userns"]
-    command += ["--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev"]
-    for path in map(Path, ["/usr", "/bin", "/sbin", "/lib", "/lib64"]):
-        command += (
-            ["--symlink", os.readlink(path), str(path)] if path.is_symlink() else ["--ro-bind-try", *[str(path)] * 2]
-        )
-    for path in [Path("/etc/alternatives"), Path(sys.base_prefix, "lib").resolve(), PYTHON, *readable]:
-        if not path.is_relative_to("/usr"):
-            command += ["--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
-    command += ["--perms", "0777", "--size", str(limits.disk), "--tmpfs", "/workspace", "--chdir", "/workspace"]
-    return [*command, "--remount-ro", "/"]

@@ -1,7 +1,8 @@
 """The first process of a sandbox. It runs one command for each request, and exits when its input closes.
 
-It is started as source text by a bare interpreter, so it imports nothing from the package. In a confined sandbox it is
-process 1: commands cannot signal it, and the kernel kills whatever is left when it exits.
+It is started as source text by a bare interpreter, so it imports nothing from the package. Under bubblewrap it is
+process 1: commands cannot signal it, and the kernel kills whatever is left when it exits. Under Landlock and Seatbelt
+it stays outside the walls, and puts each command within its own.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` pulls in enum, which doubles the start-up time
@@ -11,7 +12,12 @@ import resource
 import sys
 import time
 
-CONFINED = os.getpid() == 1
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+ISOLATED = os.getpid() == 1
+SPARE_PROCESSES = 2048  # where the limit counts all of the user's own processes too
 SETTLE = 1.0  # seconds to wait for signalled or new background processes to come to rest
 
 
@@ -27,16 +33,60 @@ def give_up_privileges(user: int) -> None:
             raise OSError("cannot protect the supervisor")
 
 
-def restrict(limits: dict[str, int]) -> None:
-    caps = {resource.RLIMIT_AS: limits["memory"], resource.RLIMIT_FSIZE: limits["file_size"]}
-    if CONFINED:  # outside, it would count all of the user's processes
-        caps[resource.RLIMIT_NPROC] = limits["processes"]
-    for name, cap in (caps | {resource.RLIMIT_CORE: 0}).items():
-        resource.setrlimit(name, (cap, cap))
+def confine(terms: "dict[str, Any]") -> None:
+    """Put this process under the sandbox's limits, and under its rules if it has any."""
+    rules, caps = terms["rules"], {resource.RLIMIT_FSIZE: terms["file_size"], resource.RLIMIT_CORE: 0}
+    if sys.platform == "linux":
+        caps[resource.RLIMIT_AS] = terms["memory"]
+    if ISOLATED or (isinstance(rules, tuple) and os.getuid() == 0):
+        caps[resource.RLIMIT_NPROC] = terms["processes"]
+    elif isinstance(rules, tuple):
+        with open("/proc/loadavg") as file:
+            caps[resource.RLIMIT_NPROC] = int(file.read().split()[3].split("/")[1]) + SPARE_PROCESSES
+    for name, cap in caps.items():
+        hard = resource.getrlimit(name)[1]
+        resource.setrlimit(name, (cap if hard < 0 else min(cap, hard),) * 2)
+    if isinstance(rules, tuple):
+        landlock(terms["user"], *rules)
+    elif rules:
+        import ctypes
+
+        if ctypes.CDLL("libsandbox.dylib").sandbox_init(
+            rules.encode(), ctypes.c_uint64(0), ctypes.byref(ctypes.c_char_p())
+        ):
+            raise OSError("Seatbelt refuses its profile")
 
 
-def start(command: bytes, output: int, limits: dict[str, int]) -> int:
+def landlock(user: int, ruleset: int, program: bytes) -> None:
+    import ctypes
+
+    libc, code = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(program)
+
+    def call(function: "Any", *arguments: "Any") -> None:
+        padded = (*arguments, 0, 0, 0, 0)[:5]
+        if function(*(ctypes.c_long(each) if isinstance(each, int) else each for each in padded)):
+            raise OSError(ctypes.get_errno(), "cannot confine the command")
+
+    if os.getuid() == 0:  # Python may lie in root's home, so the right to pass over modes stays. Landlock bounds it
+        call(libc.prctl, 8, 1)  # PR_SET_KEEPCAPS
+        give_up_privileges(user)
+        call(libc.capset, (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(2, 2, 2))  # CAP_DAC_OVERRIDE
+        call(libc.prctl, 47, 2, 1)  # PR_CAP_AMBIENT, to keep it across exec
+    call(libc.prctl, 38, 1)  # PR_SET_NO_NEW_PRIVS
+    call(libc.syscall, 446, ruleset)  # landlock_restrict_self
+    os.close(ruleset)
+    call(libc.prctl, 22, 2, (ctypes.c_ulong * 2)(len(program) // 8, ctypes.addressof(code)))  # PR_SET_SECCOMP
+
+
+def start(command: bytes, output: int, terms: "dict[str, Any]") -> int:
+    """Raises where the command could not be confined, which must not look like a command that failed."""
+    news, tell = os.pipe()  # closed by exec
     if child := os.fork():
+        os.close(tell)
+        fault = os.read(news, 1000)
+        os.close(news)
+        if fault:
+            raise OSError(fault.decode(errors="replace"))
         return child
     try:
         os.setsid()
@@ -46,7 +96,11 @@ def start(command: bytes, output: int, limits: dict[str, int]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        restrict(limits)
+        try:
+            confine(terms)
+        except (OSError, ValueError) as error:
+            os.write(tell, str(error).encode())
+            raise
         os.execv("/bin/sh", [b"sh", b"-c", command])
     finally:
         os._exit(126)
@@ -60,16 +114,25 @@ def finish(child: int, seconds: float) -> int:
         if ended:
             code = os.waitstatus_to_exitcode(status)
             return code if code >= 0 else 128 - code
-        signal.sigtimedwait([signal.SIGCHLD], left)
+        signal.sigtimedwait([signal.SIGCHLD], left) if sys.platform == "linux" else time.sleep(0.001)
     kill(child)
     os.waitpid(child, 0)
     return -1
 
 
+def new_output() -> int:
+    """Unlike a pipe, a background process cannot hold it open against us."""
+    if sys.platform == "linux":
+        return os.memfd_create("output")
+    output = os.open(name := f".output-{os.urandom(8).hex()}", os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    os.unlink(name)
+    return output
+
+
 def kill(group: int) -> None:
     try:  # noqa: SIM105  # contextlib is slow to import
         os.killpg(group, signal.SIGKILL)
-    except ProcessLookupError:
+    except (ProcessLookupError, PermissionError):  # macOS says the second of a group that has ended
         pass
 
 
@@ -86,7 +149,7 @@ def is_busy(process: str) -> bool:
 
 def settle() -> None:
     """Let a command take its full effect, so that the next one sees the same thing every time."""
-    if not CONFINED:
+    if not ISOLATED:
         time.sleep(0.02)
         return
     deadline = time.monotonic() + SETTLE
@@ -101,22 +164,25 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     os.umask(0o022)
-    user, limits = marshal.load(requests)
-    if CONFINED:
-        give_up_privileges(user)
+    terms = marshal.load(requests)
+    if ISOLATED:
+        give_up_privileges(terms["user"])
+    elif terms["rules"]:
+        import ctypes  # noqa: F401  # once, and not for each command
     groups = []
     try:
         while requests.peek(1):  # type: ignore[union-attr]
             files, command = marshal.load(requests)
             for path, content in files.items():
+                if not os.path.realpath(path).startswith(os.getcwd() + "/"):  # through a link that a command made
+                    raise OSError(f"{path} is outside the workspace")
                 os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
                 with open(path, "wb") as file:
                     file.write(content)
-            output = os.memfd_create("output")  # unlike a pipe, a background process cannot hold it open against us
-            groups.append(start(command, output, limits))
-            status = finish(groups[-1], limits["seconds"])
-            settle()
-            text = os.pread(output, limits["output"] + 1, 0)
+            groups.append(start(command, output := new_output(), terms))
+            status = finish(groups[-1], terms["seconds"])
+            kill(groups.pop()) if terms["rules"] else settle()
+            text = os.pread(output, terms["output"] + 1, 0)
             os.close(output)
             answers.write(b"%d %d\n%s" % (status, len(text), text))
             answers.flush()

@@ -22,7 +22,7 @@ def signs_of(episodes: Sequence[Episode], first: int) -> Figures:
     def example(suits: Callable[[Episode], object], among: Sequence[Episode] = kept) -> int | None:
         """The best paid of its kind."""
         best = max(filter(suits, among), key=lambda episode: episode.reward, default=None)
-        return best and numbers[id(best)]
+        return numbers[id(best)] if best else None
 
     def takes(episode: Episode) -> bool:
         return any(turn.reply.text == action for turn in episode.turns)

@@ -1,5 +1,6 @@
-"""The results of `eval`, `check` and `episodes` in words."""
+"""The results of the verbs that train nothing, in words."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,6 +55,25 @@ def episodes(report: Figures) -> list[str]:
         left = f" Left out {exported['held_out']:,} of held-out tasks." * bool(exported["held_out"])
         lines.append(f"Wrote {exported['file']} with {_counts(exported)}.{left}")
     return lines
+
+
+def export(report: Figures) -> list[str]:
+    lines = [
+        *_files(report),
+        f"Wrote {report['out']}. Loaded again, its logits are within {report['difference']:.2%} of the run's.",
+    ]
+    return lines + [f"Next: ollama create NAME -f {shlex.quote(report['out'])}/Modelfile"] * (
+        report["format"] == "ollama"
+    )
+
+
+def push(report: Figures) -> list[str]:
+    where = f"{report.get('url', report['repo'])}{', in private' * report['private']}"
+    return [*_files(report), f"Uploaded to {where}." if "url" in report else f"These would go to {where}."]
+
+
+def _files(report: Figures) -> list[str]:
+    return [f"{size:>15,}  {name}" for name, size in report["files"].items()]
 
 
 def _counts(figures: Figures) -> str:

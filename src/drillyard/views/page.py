@@ -79,7 +79,7 @@ class Subject:
             return []
         if self.verb == "sft":
             return [*tuning.effort(self.report), *tuning.notes(self.report)]
-        return [words.course(self.report)] if "converged" in self.report else []
+        return [words.course(self.report), *self.report.get("notices", ())] if "converged" in self.report else []
 
     @property
     def held_out(self) -> dict[str, list[Point]]:

@@ -92,7 +92,7 @@ def verdict(report: Mapping[str, Any]) -> str:
         text += " Nothing says what counts as solved, so this rests on reward alone."
     if own := report.get("gain_after_warm"):
         text += f" The reward steps' own part is {change(own)}."
-    if any(found["kind"] == "reward_hacking" for found in report["alerts"]):
+    if any(found["kind"] == "reward_hacking" for found in report.get("alerts", ())):
         text += " It seems to be gaming the reward."
     if kinds := report.get("stopped_by"):
         text += f" Training was stopped by the alert {kinds[0]}."
@@ -106,6 +106,7 @@ def summary(report: Mapping[str, Any]) -> list[str]:
         *training(report["training"]),
         course(report),
         verdict(report),
+        *report.get("notices", ()),
         *map(alert, report["alerts"]),
     ]
 

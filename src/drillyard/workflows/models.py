@@ -33,12 +33,14 @@ def open_model(name: str | os.PathLike[str], options: ReplyOptions, suggested: s
     """Nothing of it trains. It plays the `suggested` agent if it has that one, and the options name none."""
     # The imports take up to seconds, and scripted policies do without them.
     from drillyard.runs.folder import MEMORY, model_source
+    from drillyard.runs.manner import Manner
 
     source = model_source(os.fspath(name))
     if is_served(source):
         from drillyard.policies.served import Served
 
         return Model(Served(source, options).policy, source)
+    options = options.model_copy(update={"thinking": options.thinking or Manner.read(Path(source)).thinking})
     if (file := Path(source, MEMORY)).is_file():
         from drillyard.learners.memory import Memory
 

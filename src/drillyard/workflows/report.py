@@ -49,11 +49,9 @@ def report(
     return Report(page=str(file))
 
 
-def conclude(run: Run, figures: Figures, store: Store | None = None) -> Report:
-    """Write a finished run's page, and then its report.json, which marks it as finished."""
+def write_page(run: Run, figures: Figures, store: Store | None) -> None:
+    """Of a run that is just finishing."""
     write_text(run.path / PAGE, page([_subject(run, figures, store, 1)]))
-    run.save_report(figures)
-    return Report(figures)
 
 
 def _subject(run: Run, figures: Figures | None, store: Store | None, among: int) -> Subject:

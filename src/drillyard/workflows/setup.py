@@ -1,5 +1,6 @@
 """What every verb does first: settle the options, find the environment and the policy."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from drillyard.rollout.tasks import draw_tasks
 from drillyard.workflows.models import Model, open_model
 from drillyard.workflows.settings import build, layers_of, merge
 
+log = logging.getLogger(__name__)
 O = TypeVar("O", bound=Options)  # noqa: E741
 EnvLike = str | os.PathLike[str] | type[Env]
 PolicyLike = str | os.PathLike[str] | Callable[[list[Message]], str]
@@ -76,7 +78,8 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
     options, rows = _with_rows(options, prompts)
     recipe = Recipe(name, with_tools(tools) if prompts else cls, options.env_options)
     arena = Arena(recipe, options.parallel, options.env_timeout, grader=grader)
-    rules = arena.rules
+    if (rules := arena.rules).notice:
+        log.warning("%s", rules.notice)
     if options.level and options.level > rules.levels:
         raise InputError(f"There is no level {options.level}: the highest of {cls.__name__} is {rules.levels}.")
     for player in options.player.keys() - set(cls.asks) if cls.asks is not None else ():

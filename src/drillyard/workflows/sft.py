@@ -12,6 +12,7 @@ from drillyard.errors import InputError
 from drillyard.options import SftOptions
 from drillyard.runs.folder import Run, fresh_path, require_free, weights_source
 from drillyard.verdict.evaluation import Figures
+from drillyard.workflows.push import require_login
 from drillyard.workflows.settings import build, check_step, layers_of
 
 
@@ -22,6 +23,8 @@ def sft(data: str | os.PathLike[str] | None = None, **given: Any) -> Figures:
     out = Path(os.path.expanduser(options.out)) if options.out else fresh_path(name)
     if not options.dry_run:
         require_free(out)
+    if options.push:
+        require_login(options.push)
     corpus = _read(data, options)
     fingerprint = _fingerprint(corpus)
 

@@ -17,6 +17,7 @@ from drillyard.verdict.alerts import KINDS
 from drillyard.verdict.evaluation import Figures, played
 from drillyard.workflows.evaluate import resume_evaluation
 from drillyard.workflows.players import with_players
+from drillyard.workflows.push import require_login
 from drillyard.workflows.rehearsal import rehearse
 from drillyard.workflows.settings import check_step
 from drillyard.workflows.setup import EnvLike, Setting, prepare
@@ -36,6 +37,8 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
     out = Path(os.path.expanduser(options.out)) if options.out else fresh_path(recipe.name)
     require_free(out)
     options = _settle(options, setting, algorithm)
+    if options.push:
+        require_login(options.push)
     rehearsal = rehearse(setting, options, expert=bool(options.warm_start))
 
     from drillyard.workflows.trainer import Trainer  # torch takes seconds to import
@@ -144,8 +147,8 @@ def _settle(options: TrainOptions, setting: Setting, algorithm: Algorithm) -> Tr
         raise InputError("--eval-every plays --eval-episodes validation tasks, which is 0. Raise it.")
     if max(options.transcripts, default=0) > (total := steps * options.episodes_per_step):
         raise InputError(f"--transcripts asks for episode {max(options.transcripts)}, and the run has {total}.")
-    if algorithm.remembers and options.patience:
-        raise InputError("--patience keeps the best weights, and memory changes none. Leave it out.")
+    if algorithm.remembers and (options.patience or options.push):
+        raise InputError("--patience and --push are for weights, and memory changes none. Leave them out.")
     if options.promote_on == "success" and not all(0 <= share <= 1 for share in options.promote_at):
         raise InputError("--promote-at is a share solved, from 0 to 1. For a mean reward, pass --promote-on reward.")
     if options.split == "train":

@@ -21,17 +21,18 @@ from drillyard.rollout.loop import SLOPPY, Watcher
 from drillyard.rollout.tasks import Curriculum, draw_tasks
 from drillyard.runs.checkpoints import Checkpoint
 from drillyard.runs.folder import Run
+from drillyard.runs.manner import Manner
 from drillyard.verdict.alerts import alerts
 from drillyard.verdict.evaluation import Figures, gain, outage, played, progress, summarize
 from drillyard.verdict.signs import signs_of
 from drillyard.views.curves import write_curves
 from drillyard.views.terminal import Terminal
 from drillyard.views.transcript import write_transcripts
+from drillyard.workflows.ending import conclude
 from drillyard.workflows.interrupts import stopped, uninterrupted
 from drillyard.workflows.ledger import Ledger
 from drillyard.workflows.models import Model
 from drillyard.workflows.players import with_players
-from drillyard.workflows.report import conclude
 from drillyard.workflows.setup import Setting
 
 log = logging.getLogger(__name__)
@@ -124,7 +125,7 @@ class Trainer:
             wanted = [entry for entry in trained if entry.number in self.options.transcripts]
             episodes = {entry.number: episode for entry, episode in zip(wanted, self.store.read(wanted), strict=True)}
             write_transcripts(self.run.path, {number: episodes.get(number) for number in self.options.transcripts})
-            return conclude(self.run, report, self.store)
+            return conclude(self.run, report, self._manner(), self.store)
 
     def _advance(self, until: int) -> None:
         self.terminal.training("imitating" if until == self.warm else "learning from rewards", until - self.step)
@@ -269,6 +270,7 @@ class Trainer:
             "env": self.setting.arena.recipe.name,
             "model": self.options.model,
         }
+        report |= {"notices": [notice]} if (notice := self.setting.arena.rules.notice) else {}
         if rows := self.setting.rows:
             report |= {"rows": {split: len(own) for split, own in rows.splits.items()}, "epochs": self._epochs()}
         return (
@@ -282,6 +284,15 @@ class Trainer:
             | {"alerts": alerts(self.ledger.lines, evaluations.get("after")) + self.ledger.monitor.alerts}
             | self.ledger.summary()
         )
+
+    def _manner(self) -> Manner:
+        """From the last step and the first, which between them have every level that was trained on."""
+        episodes = [
+            episode
+            for line in self.ledger.lines[:1] + self.ledger.lines[-1:]
+            for episode in self.store.get(line["phase"], line["step"])
+        ]
+        return Manner.of(played(episodes), self.options.thinking, self.options.max_new_tokens)
 
     def _save(self) -> None:
         self.learner.save({"opened": self.curriculum.opened, "recent": list(self.curriculum.recent)})

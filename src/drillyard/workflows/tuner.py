@@ -12,15 +12,16 @@ from drillyard.optimize.optimizer import Optimizer
 from drillyard.options import SftOptions
 from drillyard.runs.files import replacing, write_text
 from drillyard.runs.folder import Run
+from drillyard.runs.manner import Manner, common
 from drillyard.verdict.evaluation import Figures
 from drillyard.verdict.likelihood import Mark, change, summarize
 from drillyard.views import tuning
 from drillyard.views.curves import write_loss_curve
 from drillyard.views.terminal import Terminal
 from drillyard.workflows.course import Course
+from drillyard.workflows.ending import conclude
 from drillyard.workflows.interrupts import stopped
 from drillyard.workflows.ledger import Ledger
-from drillyard.workflows.report import conclude
 from drillyard.workflows.sft_lesson import SftLesson, steps_of
 
 
@@ -36,6 +37,9 @@ class Tuner:
             raise InputError(
                 f"The model plays agents, and the data names none. Pass --agent: {', '.join(self.chat.agents)}."
             )
+        firsts = (row.messages[0] if row.messages else {} for row in corpus.rows)
+        system = common((first["content"] if first.get("role") == "system" else "" for first in firsts), "")
+        self.manner = Manner(system, common((row.tools for row in corpus.rows), ()), thinking=options.thinking)
         self.examples = Examples(corpus, self.chat, options)
         self.steps = steps_of(self.examples, options)[1]
 
@@ -94,7 +98,7 @@ class Tuner:
             "swapped_change": change(after, swapped) if swapped else None,
         }
         write_loss_curve(run.path, report, ledger.lines)
-        return conclude(run, report)
+        return conclude(run, report, self.manner)
 
     def _before(self, run: Run, lesson: SftLesson) -> list[Mark]:
         """Kept with the run, so that a resume does not pay for it again."""

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from drillyard.envs.code.problem import LEVELS, Problem, set_up
 from drillyard.errors import InputError, Unavailable, unknown
 from drillyard.records import Step, Task
 from drillyard.sandbox.grading import Grade, grade
-from drillyard.sandbox.trial import require_confinement
+from drillyard.sandbox.trial import find_backend
 
 COMPILES, TESTS, SOLVED, SPEED, TURN_COST, REPEAT_COST = 0.2, 0.5, 1.0, 0.2, 0.1, 0.1
 LONGEST = 100_000  # characters in an answer
@@ -27,7 +26,6 @@ ADVICE = (
     "Compare the code with its purpose.",
     "Last attempt: you may rewrite it all.",
 )
-_require_confinement = cache(require_confinement)
 
 
 class Code(Env):
@@ -67,15 +65,13 @@ class Code(Env):
         self._problems = [problem for problems in self._splits.values() for problem in problems]
         present = {problem.level for problem in self._problems}
         self._difficulties = [level for level in (1, 2, 3) if {level, None} & present]
-        self.levels, self._own, self._confined = len(self._difficulties), bool(tasks), not unconfined
-        if self._confined:
-            _require_confinement()
+        self.levels, self._own, self._backend = len(self._difficulties), bool(tasks), find_backend(unconfined)
 
     def reset(self, task: Task) -> str:
         self._problem, difficulty = self._pick(task)
         self.task_id, self._attempts = self._problem.program, list[str]()
         with self._naming():
-            self._repair = set_up(self._problem, difficulty, (task.id or task.key).lower(), self._confined)
+            self._repair = set_up(self._problem, difficulty, (task.id or task.key).lower(), self._backend)
         self.kind, self._code = self._repair.kind, self._repair.buggy
         self._grade, self._seen = self._graded(), {self._code}
         parts = [self._problem.description, answers.listing(self._code), self._results(), ADVICE[0]]
@@ -142,7 +138,7 @@ class Code(Env):
 
     def _graded(self) -> Grade:
         with self._naming():
-            return grade(self._code, self._problem.suite, self._repair.limit, self._confined)
+            return grade(self._code, self._problem.suite, self._repair.limit, self._backend)
 
     def _results(self) -> str:
         return f"{self._tally()} {self._log()}"

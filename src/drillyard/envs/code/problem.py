@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from drillyard.envs.code import bugs
 from drillyard.errors import Unavailable
+from drillyard.sandbox.backends import Backend
 from drillyard.sandbox.grading import Suite, grade
 
 LEVELS = ("easy", "medium", "hard")
@@ -34,18 +35,18 @@ class Repair:
 
 
 @lru_cache(1024)
-def set_up(problem: Problem, level: int, seed: str, confined: bool) -> Repair:
+def set_up(problem: Problem, level: int, seed: str, backend: Backend) -> Repair:
     """The fix must pass every test, and the buggy code must not."""
     par = problem.par
     if problem.fix is not None:
-        best = grade(problem.fix, problem.suite, MOST, confined)
+        best = grade(problem.fix, problem.suite, MOST, backend)
         if not best.solved:
             raise Unavailable(f"Its own solution fails a test: {next(filter(None, best.failures), 'an assertion')}")
         par = max(best.operations, 1)
     limit = min(max(SLACK * par, FEWEST), MOST)
 
     def breaks(code: str) -> bool:
-        return not grade(code, problem.suite, limit, confined).solved
+        return not grade(code, problem.suite, limit, backend).solved
 
     if problem.buggy is not None:
         if not breaks(problem.buggy):

@@ -49,6 +49,7 @@ class Detective(Env):
             raise InputError("turns is a whole number, 1 or more.")
         self._detects, self._turns = role == "detective", turns
         self.max_turns = turns + (not self._detects)  # the culprit also makes a statement first
+        self.expert_success = 1.0 if self._detects else 0.25  # the culprit gets away only with luck
         self.malformed_reward = -TURN_COST - REPEAT_COST
         if self._detects:
             self.timeout_reward = -TIMEOUT_COST

@@ -14,6 +14,8 @@ from drillyard.envs.devops.names import Names
 from drillyard.envs.devops.workspace import Workspace, open_workspace, wheel
 from drillyard.errors import InputError, Unavailable, unknown
 from drillyard.records import Step, Task
+from drillyard.sandbox.backends import LACKS
+from drillyard.sandbox.trial import find_backend
 
 NAME = r"[a-z][a-z0-9_]{0,19}"
 FILE = rf"{NAME}(\.[a-z]{{1,7}})?"
@@ -93,8 +95,14 @@ class Devops(Env):
             raise InputError("any_command and unconfined are either true or false.")
         if type(spare_turns) is not int or spare_turns < 0:
             raise InputError("spare_turns is a whole number, 0 or more.")
+        self._spare_turns, self._backend = spare_turns, find_backend(unconfined)
+        self._lacks = LACKS.get(self._backend, ())
+        if left := [fault.id for fault in self.faults if fault.uses(self._lacks)]:
+            self.notice = (
+                f"The sandbox here is {self._backend}, in which {' and '.join(self._lacks)} do not work, "
+                f"so these faults are left out: {', '.join(left)}."
+            )
         self._only = None if fault is None else self._named(str(fault))
-        self._spare_turns, self._confined = spare_turns, not unconfined
         self._workspace: Workspace | None = None
         self.action_pattern = None if any_command else "|".join(self.commands)
         self.deterministic = not (any_command or unconfined)  # either could show a clock or the host's process ids
@@ -118,7 +126,7 @@ class Devops(Env):
         self.max_turns = sum(len(problem.commands) for problem in self._problems) + self._spare_turns
 
         self.close()
-        self._workspace = open_workspace(self._confined)
+        self._workspace = open_workspace(self._backend)
         result = self._workspace.run(f"{' && '.join(setups)} || exit 1; {self._health_check()}", files)
         if (result.status or 0) - NONE_FIXED in range(1, len(self._problems) + 1):
             raise InputError(f"The check of '{fault.id}' passes straight after its set-up, so nothing is broken.")
@@ -168,10 +176,14 @@ class Devops(Env):
         faults = {fault.id: fault for fault in self.faults}
         if id not in faults:
             raise unknown("fault", id, faults)
+        if faults[id].uses(self._lacks):
+            raise InputError(f"{self.notice} Choose another, or use a machine with bubblewrap.")
         return faults[id]
 
     def _choose(self, task: Task) -> Fault | Chain:
-        if not (faults := [fault for fault in self.faults if fault.level == task.level]):
+        if not (
+            faults := [fault for fault in self.faults if fault.level == task.level and not fault.uses(self._lacks)]
+        ):
             raise InputError(f"There is no fault of level {task.level}. Add one, or lower `levels`.")
         return faults[task.seed % len(faults)]
 

@@ -32,6 +32,9 @@ class Fault:
     def level(self) -> int:
         return 2 if self.look else 1
 
+    def uses(self, programs: Sequence[str]) -> bool:
+        return any(program in re.findall(r"\w+", f"{self.setup} {self.check} {self.fix}") for program in programs)
+
     def wordings(self, split: Split) -> Sequence[str]:
         return {"train": self.messages[:-3], "validation": self.messages[-3:-2], "test": self.messages[-2:]}[split]
 
@@ -63,6 +66,9 @@ class Chain:
     @property
     def error_type(self) -> str:
         return self.parts[0].error_type
+
+    def uses(self, programs: Sequence[str]) -> bool:
+        return any(part.uses(programs) for part in self.parts)
 
 
 def _read(template: str, text: str, known: Mapping[str, str]) -> re.Match[str] | None:

@@ -11,8 +11,8 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from drillyard.errors import DrillyardError
-from drillyard.sandbox.shell import PYTHON, Limits, Result, Shell
-from drillyard.sandbox.trial import require_confinement
+from drillyard.sandbox.backends import PYTHON, Backend
+from drillyard.sandbox.shell import Limits, Result, Shell
 
 UV = Path(find_uv_bin()).resolve()
 # uv installs a wheel in a tenth of pip's time. The first line of its complaint names the cause.
@@ -28,28 +28,26 @@ PRELUDE = (
 
 
 class Workspace(Shell):
-    def __init__(self, confined: bool) -> None:
-        super().__init__(Limits(), [UV], confined)
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(Limits(), backend, [UV])
 
     def run(self, command: str, files: Mapping[str, bytes] | None = None) -> Result:
         return super().run(PRELUDE + command, files)
 
 
-def open_workspace(confined: bool) -> Workspace:
+def open_workspace(backend: Backend) -> Workspace:
     with _TRYING:
-        _try_once(confined)
-    return Workspace(confined)
+        _try_once(backend)
+    return Workspace(backend)
 
 
 _TRYING = threading.Lock()
 
 
 @cache
-def _try_once(confined: bool) -> None:
-    if confined:
-        require_confinement()
+def _try_once(backend: Backend) -> None:
     # An installer that cannot run would look like an agent that cannot install.
-    with Workspace(confined) as workspace:
+    with Workspace(backend) as workspace:
         result = workspace.run("pip install trial && test -d lib/trial", wheel("trial", "1.0"))
     if result.status != 0:
         raise DrillyardError(f"uv cannot install packages in the sandbox ({result.output.strip()}). Reinstall uv.")

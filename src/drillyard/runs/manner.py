@@ -1,0 +1,51 @@
+"""How a model was prompted in training. It is kept beside the weights, so that they are used in the same way."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+from drillyard.errors import InputError
+from drillyard.records import Episode, Message, Thinking
+from drillyard.runs.files import write_text
+
+T = TypeVar("T")
+FILE = "manner.json"
+
+
+@dataclass(frozen=True)
+class Manner:
+    """Only what all of training had in common. A system prompt that differed from task to task is not here."""
+
+    system: str = ""
+    tools: Sequence[Message] = ()
+    pattern: str | None = None
+    thinking: Thinking = None
+    max_new_tokens: int | None = None
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], thinking: Thinking, max_new_tokens: int) -> Self:
+        openings = [episode.messages()[:1] for episode in episodes]
+        systems = [own[0]["content"] if own and own[0]["role"] == "system" else "" for own in openings]
+        shortest = min(systems, key=len, default="")  # others may have the reminder after it
+        system = shortest if all(f"{own}\n".startswith(f"{shortest}\n") for own in systems) else ""
+        pattern = common((turn.pattern for episode in episodes for turn in episode.turns), None)
+        return cls(system, common((episode.tools for episode in episodes), ()), pattern, thinking, max_new_tokens)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls(**json.loads((folder / FILE).read_bytes())) if (folder / FILE).is_file() else cls()
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{folder / FILE} is damaged. Remove it, or write it again with `drillyard resume`."
+            ) from None
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / FILE, json.dumps(asdict(self), indent=2) + "\n")
+
+
+def common(values: Iterable[T], otherwise: T) -> T:
+    first = next(values := iter(values), otherwise)
+    return first if all(value == first for value in values) else otherwise
