@@ -20,6 +20,7 @@ class Support(Env):
         "player": {"customer": "base", "judge": "base"},
         "player_max_new_tokens": 24,
         "max_new_tokens": 40,
+        "learning_rate": 4e-5,  # this model falls apart at the usual rate
         "steps": 8,
         "tasks_per_step": 4,
         "group_size": 4,

@@ -18,7 +18,7 @@ from toys import ROOT
 
 @contextmanager
 def mock(answer):
-    """`answer(path, body)` gives JSON, or a status, JSON or bytes, and headers. Yields the URL, and every POST so far."""
+    """`answer(path, body)` gives JSON, or a status, JSON or bytes, and headers. Yields the URL, and every POST."""
     posts = []
 
     class Handler(BaseHTTPRequestHandler):

@@ -145,7 +145,7 @@ def test_thinking_on_needs_a_model_that_can():
      ("<think></think>\n<tool_call>hello", True), ("<tool_call>hello", True), ("yes<tool_call>", False)],
 )  # fmt: skip
 def test_the_pattern_holds_only_what_follows_the_reasoning(text, fits):
-    guide = Guide(Patterns(THINKING, len(THINKING.tokenizer)), "yes|no", tools=True)
+    guide = Guide(Patterns(THINKING, len(THINKING.tokenizer)), "yes|no", tools=True, room=99)
     ids = [*THINKING.encode(text), THINKING.terminator]
     masks = (guide.allowed(ids[:index])[0] for index in range(len(ids)))
     assert (
@@ -154,7 +154,7 @@ def test_the_pattern_holds_only_what_follows_the_reasoning(text, fits):
 
 
 def test_sampler_and_trainer_agree_across_free_and_guided_tokens(tmp_path):
-    network = stir(load(save_tiny(tmp_path, template=THINKER), lora_rank=2))
+    network = stir(load(save_tiny(tmp_path, template=THINKER), lora_rank=2, thinking="on"))
     prompt = network.chat.prompt(OPENING, 8)
     drawn = Sampler(network).sample(
         [Request(prompt.ids, "yes|no", random.Random(n)) for n in range(24)], Sampling(6, 1)
@@ -163,3 +163,16 @@ def test_sampler_and_trainer_agree_across_free_and_guided_tokens(tmp_path):
     assert {reply.parsed is None for reply in replies} == {True, False}
     scored = score(network, [samples_of(played(reply))[0] for reply in replies], 1.0)
     assert torch.allclose(scored, torch.tensor([draw.logprob for draws in drawn for draw in draws]), atol=1e-4)
+
+
+def test_a_template_with_no_system_role_and_strict_turns_still_takes_tools():
+    strict = "{% if (message.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('alternate') }}{% endif %}"
+    chat = chat_of(TEMPLATE.replace("in messages %}", "in messages %}" + strict))
+    turn = Turn(Reply.of(Action(tool_calls=[CALL, CALL])), [{"role": "tool", "content": "done"}] * 2, {})
+    text = chat.prompt(replace(OPENING, turns=(turn,)), 8).text
+    assert text.count("<|start|>user") == text.count("done") == 2 and "Be brief." in text and '"description"' in text
+
+
+def test_a_short_limit_leaves_the_pattern_no_way_into_reasoning():
+    mask, _ = Guide(Patterns(THINKING, len(THINKING.tokenizer)), "yes|no", tools=False, room=28).allowed([])
+    assert not int.from_bytes(mask, "little") >> THINKING.encode("<think>")[0] & 1

@@ -195,3 +195,9 @@ def test_without_bubblewrap_it_is_landlock_and_without_either_both_are_named(
         DrillyardError, match=f"{message}.*Landlock.*cannot confine the command.*apt install bubblewrap"
     ):
         choose()
+
+
+def test_a_deep_or_locked_workspace_is_removed():
+    with Shell(Limits(), "Landlock") as shell:
+        assert shell.run(f"mkdir -p {'a/' * 1200}; umask 777; mkdir locked").status == 0
+    assert not os.path.exists(shell._folder)

@@ -137,6 +137,21 @@ def test_an_export_that_differs_leaves_nothing(format, run, tmp_path, monkeypatc
     assert not list(tmp_path.iterdir())
 
 
+def test_a_run_without_a_manner_file_still_exports_its_system_prompt(run, tmp_path):
+    shutil.copytree(run, tmp_path / "old", ignore=shutil.ignore_patterns("manner.json"))
+    drillyard.export(tmp_path / "old", format="adapter", out=tmp_path / "out")
+    assert drillyard.load(tmp_path / "out").manner == drillyard.load(run).manner
+
+
+def test_thinking_off_lasts_through_further_training_and_a_merge(quick, tmp_path):
+    brief = quick | {"steps": 1, "eval_episodes": 0, "warm_start": 0}
+    drillyard.train(Echo, **brief | {"model": save_tiny(tmp_path / "base", template=THINKER)}, thinking="off")
+    drillyard.train(Echo, **brief | {"model": quick["out"], "out": tmp_path / "more"})
+    drillyard.export(tmp_path / "more", out=tmp_path / "out")
+    render = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template
+    assert "</think>" in render([{"role": "user", "content": "1"}], tokenize=False, add_generation_prompt=True)
+
+
 def test_what_cannot_be_exported_is_refused(run, quick, tmp_path):
     with pytest.raises(InputError, match="not an empty folder"):
         drillyard.export(run, out=run.parent)

@@ -49,12 +49,20 @@ def hub(role="write", existing=None):
             return {}
         if "/commit/" in path:
             header, *files = (json.loads(line)["value"] for line in body["bytes"].splitlines())
+            state.deleted, files = (
+                [each["path"] for each in files if len(each) == 1],
+                [each for each in files if len(each) > 1],
+            )
             state.message = header["summary"]
             state.files = {
                 each["path"]: state.blobs[each["oid"]] if "oid" in each else base64.b64decode(each["content"])
                 for each in files
             }
             return {"commitUrl": f"{url}/ada/model/commit/1", "commitOid": "1"}
+        if "/tree/" in path:
+            return [{"type": "file", "path": "adapter_config.json", "size": 1, "oid": "1"}]
+        if state.created and not existing:
+            return {"id": "ada/model", "private": True}
         return (existing and {"id": "ada/model"} | existing) or (404, {}, ("X-Error-Code", "RepoNotFound"))
 
     with mock(answer) as (url, posts):
@@ -114,6 +122,7 @@ def test_a_dry_run_lists_the_files_and_a_message_reaches_the_commit(run, tmp_pat
             == 0
         )
     assert {name: len(content) for name, content in state.files.items()} == listed and state.message == "Second try"
+    assert state.deleted == ["adapter_config.json"]
 
 
 @pytest.mark.parametrize(

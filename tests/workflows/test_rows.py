@@ -60,6 +60,8 @@ def test_each_epoch_visits_each_row_once_and_test_rows_never(quick, data):
     assert sorted(seen(data=data, held_out=0.2, seed=7)) == sorted(tested)
     with pytest.raises(InputError, match=r"trained on some of the rows.*--held-out 0\.2"):
         drillyard.evaluate(Quiz, quick["out"], data=data, held_out=0.5)
+    with pytest.raises(InputError, match="the same rows and --columns"):
+        drillyard.train(Quiz, model=quick["out"] / "adapter", data=data, columns="prompt=answer")
 
 
 def test_a_resumed_run_goes_on_where_it_was_and_notices_other_rows(quick, data, tmp_path):

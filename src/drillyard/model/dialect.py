@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 HELLO: Message = {"role": "user", "content": "Hello"}
 CALL = ToolCall("probe_call", {"word": "probe"})
+CALLING = Action(tool_calls=[CALL]).message()
+RESULT = {"role": "tool", "content": "probe_result", "tool_call_id": CALLING["tool_calls"][0]["id"], "name": CALL.name}
 WORD = {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}, "required": ["word"]}
 TOOL = tool_schema({"name": "probe_tool", "description": "Any.", "parameters": WORD})
 LIST_MARK = "<|tool_call|>"  # Granite 3 is told to write a list after it, and its template leaves that to the content
@@ -37,7 +40,7 @@ class Dialect:
     def __init__(self, tokenizer: Any, config: Any = None, thinking: str | None = None) -> None:
         self._tokenizer, self._source = tokenizer, str(tokenizer.chat_template)
         self._known = get_response_template(tokenizer, config) if config else tokenizer.response_template
-        self._switch = dict.fromkeys(("enable_thinking", "thinking"), thinking == "on") if thinking else {}
+        self.switch = dict.fromkeys(("enable_thinking", "thinking"), thinking == "on") if thinking else {}
         fields = (self._known or {}).get("fields", {})
         field = fields.get("reasoning_content") or fields.get("thinking") or {}
         literal = all(isinstance(field.get(key), str) for key in ("open", "close"))
@@ -49,16 +52,24 @@ class Dialect:
         opened, closed = (cue.endswith(mark.strip()) for mark in self.marks)
         self.reasons_first = opened and thinking != "off"  # the prompt opens the reasoning
         self.may_reason = self._reasons and not (opened or closed) and thinking != "off"  # the reply may open it
+        self.asked_to_reason = thinking == "on"
         self._closing = f"{self.marks[1]}\n\n" if opened and thinking == "off" else ""  # a template with no switch
 
     def render(self, messages: Sequence[Message], tools: Sequence[Message], prompting: bool) -> str:
         """Whatever the template would leave out of a conversation with tools is written into the messages."""
         if tools or any("tool_calls" in message for message in messages):
-            messages = [self._legible(message) for message in messages]
+            messages = self._legible(messages)
+        listed = ""
         if tools and not self._shows_tools:
             listed = "\n".join([PLAIN_TOOLS, *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)])
             own = [message["content"] for message in messages[:1] if message["role"] == "system"]
             messages, tools = [{"role": "system", "content": "\n\n".join([*own, listed])}, *messages[len(own) :]], ()
+        if (
+            (tools or listed)
+            and not self._keeps_system
+            and [each["role"] for each in messages[:2]] == ["system", "user"]
+        ):
+            messages = [messages[1] | {"content": "\n\n".join(each["content"] for each in messages[:2])}, *messages[2:]]
         return self._apply(messages, tools, prompting) + self._closing * prompting
 
     def read(self, reply: Reply, tools: Sequence[Message]) -> Reply:
@@ -96,7 +107,10 @@ class Dialect:
             {"start_anchor_pattern": r"\A", "fields": {"tool_calls": field | {"content": "json"}, "content": text}}
             for field in CALL_FIELDS
         ]
-        for template in filter(None, [self._known, *usual]):
+        known = self._known and self._known | {"fields": dict(self._known["fields"])}
+        if known and "content" in known["fields"]:  # or text before a second call would replace that before the first
+            known["fields"]["content"] = known["fields"]["content"] | {"repeats": True, "join": ""}
+        for template in filter(None, [known, *usual]):
             with suppress(ValueError):
                 if _parse(self.call_opener, template, ()).tool_calls == (CALL,):
                     return dict(template)
@@ -113,17 +127,25 @@ class Dialect:
             for said in (Action("Farewell"), Action(action, tool_calls=action.tool_calls))
         )
         head, _, tail = plain.rpartition("Farewell")
-        if not own.startswith(head):
+        if not own.startswith(head := head if own.startswith(head) else head.rstrip(" ")):
             raise InputError("This model's chat template writes tool calls in a way that is not supported.")
         return own[len(head) :].removesuffix(tail)
 
-    def _legible(self, message: Message) -> Message:
-        if "tool_calls" in message and not self._writes_calls:
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            return rest | {"content": self._with_calls(Action.of(message))}
-        if message["role"] == "tool" and not self._reads_results:
-            return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
-        return message
+    def _legible(self, messages: Sequence[Message]) -> list[Message]:
+        legible: list[Message] = []
+        for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+            if is_result and not self._reads_results:  # in one message, since many templates want roles to alternate
+                results = (f"<tool_response>{message['content']}</tool_response>" for message in run)
+                legible.append({"role": "user", "content": "\n".join(results)})
+            else:
+                legible += map(self._with_calls_in_content, run)
+        return legible
+
+    def _with_calls_in_content(self, message: Message) -> Message:
+        if "tool_calls" not in message or self._writes_calls:
+            return message
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return rest | {"content": self._with_calls(Action.of(message))}
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -133,24 +155,34 @@ class Dialect:
 
     @cached_property
     def _writes_calls(self) -> bool:
-        return self._shows(CALL.name, [HELLO, Action(tool_calls=[CALL]).message()])
+        return self._shows(CALL.name, [HELLO, CALLING])
 
     @cached_property
     def _reads_results(self) -> bool:
-        said = Action("Wait", tool_calls=[CALL]).message()
-        result = {"role": "tool", "content": "probe_result", "tool_call_id": said["tool_calls"][0]["id"]}
-        return self._shows("probe_result", [HELLO, said, result | {"name": CALL.name}])
+        """It must also open the reasoning after one, if it does after a user's message."""
+        text = self._try([HELLO, self._with_calls_in_content(CALLING), RESULT], prompting=True)
+        opens = text.rstrip().endswith(self.marks[0].strip())
+        return RESULT["content"] in text and (opens or not (self.reasons_first or self._closing))
+
+    @cached_property
+    def _keeps_system(self) -> bool:
+        return self._shows(
+            "probe_system", self._legible([{"role": "system", "content": "probe_system"}, HELLO, CALLING, RESULT])
+        )
 
     def _shows(self, word: str, messages: Sequence[Message]) -> bool:
+        return word in self._try(messages, prompting=False)
+
+    def _try(self, messages: Sequence[Message], prompting: bool) -> str:
         try:
-            return word in self._apply(messages, [TOOL], False)
+            return self._apply(messages, [TOOL], prompting)
         except InputError:
-            return False
+            return ""
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Message], prompting: bool) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, list(tools) or None, tokenize=False, add_generation_prompt=prompting, **self._switch
+                messages, list(tools) or None, tokenize=False, add_generation_prompt=prompting, **self.switch
             )
         except TemplateError as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from error

@@ -26,7 +26,7 @@ from drillyard.records import Episode, Message
 GGUF = "model.gguf"
 TOLERANCE = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}  # of a position's logits, relative to their spread
 LAST = 16  # positions of a conversation that are compared
-WHOLE = ("adapter_*", "*.json", "*.jinja", "*.safetensors", "*.model", "*.txt")  # what a weights folder is made of
+WHOLE = ("adapter_*", "*.json", "**/*.jinja", "*.safetensors", "*.model", "*.txt")  # of a weights folder
 
 
 class Exporter:
@@ -61,17 +61,18 @@ class Exporter:
     def write(self, folder: Path, samples: Sequence[Episode]) -> float:
         """Returns the largest difference in logits between what was written and the model."""
         prompts = [self._chat.prompt(sample, 1) for sample in samples]
+        if self._is_gguf:
+            self._require_same_prompts(samples, [prompt.text for prompt in prompts])
         agents = [self._chat.playing(agent).prompt(samples[0], 1) for agent in self._chat.agents]
         rows = [prompt.ids for prompt in [*prompts, *agents[:20]]]
         expected = self._logits(rows)
         if self._options.format == "adapter":
             for file in {file for pattern in WHOLE for file in self._source.glob(pattern) if not file.is_symlink()}:
-                shutil.copyfile(file, folder / file.name)
+                (target := folder / file.relative_to(self._source)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, target)
         else:
             self._merge(folder)
-        if self._is_gguf:
-            self._require_same_prompts(samples, [prompt.text for prompt in prompts])
-        elif AutoTokenizer.from_pretrained(folder).get_vocab() != self._chat.tokenizer.get_vocab():
+        if not self._is_gguf and AutoTokenizer.from_pretrained(folder).get_vocab() != self._chat.tokenizer.get_vocab():
             raise DrillyardError("The exported tokenizer differs from the run's, so nothing was written.")
         model, gaps = self._reloaded(folder), []
         with torch.inference_mode():
@@ -105,12 +106,19 @@ class Exporter:
         model.generation_config.eos_token_id = sorted(self._chat.stops)
         model.to(getattr(torch, self.dtype)).save_pretrained(folder)
         tokenizer = copy.copy(self._chat.tokenizer)
-        if self._system and isinstance(tokenizer.chat_template, str):
-            default = f"[{{'role': 'system', 'content': {jinja_string(self._system)}}}]"
-            prelude = (
-                f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = {default} + messages %}}{{% endif %}}"
+        defaults = "".join(
+            f"{{% set {name} = {name} | default({str(value).lower()}) %}}"
+            for name, value in self._chat.dialect.switch.items()
+        )
+        if self._system:
+            system = f"[{{'role': 'system', 'content': {jinja_string(self._system)}}}]"
+            defaults += (
+                f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = {system} + messages %}}{{% endif %}}"
             )
-            tokenizer.chat_template = prelude + tokenizer.chat_template
+        own = tokenizer.chat_template
+        tokenizer.chat_template = (
+            defaults + own if isinstance(own, str) else {name: defaults + text for name, text in own.items()}
+        )
         tokenizer.save_pretrained(folder)
         write_agents(folder, self._chat.agents, self._chat.agent)
 
@@ -129,8 +137,8 @@ class Exporter:
                 sample.messages(), chat_template=as_jinja(self._layout), tokenize=False, add_generation_prompt=True
             )
             if written.split() != text.replace(BREAK, "").split():  # some templates trim each message
-                raise DrillyardError(
-                    "The chat template for GGUF renders another prompt than the run's. Use --format merged."
+                raise InputError(
+                    "This model's chat template cannot be written for Ollama or llama.cpp. Use --format merged."
                 )
 
     def _reloaded(self, folder: Path) -> Any:

@@ -61,8 +61,8 @@ def find_layout(chat: Chat, system: str, tools: Sequence[Message]) -> Layout:
         return SLOT.split(chat.playing(None).render(messages, tools, prompting=True).replace(BREAK, ""))
 
     end = chat.decode([chat.terminator])
-    pieces, results = around("system", "user", "assistant", "user"), around("system", "user", "assistant", "tool")
-    if len(pieces) != 5 or not (found := re.match(rf".*?{re.escape(end)}\n?", pieces[3], re.DOTALL)):
+    pieces, results = (around("system", "user", "assistant", role) for role in ("user", "tool" if tools else "user"))
+    if {len(pieces), len(results)} != {5} or not (found := re.match(rf".*?{re.escape(end)}\n?", pieces[3], re.DOTALL)):
         raise InputError("This model's chat template cannot be written for Ollama or llama.cpp. Use --format merged.")
     ending, opener = found[0], pieces[3][found.end() :]
     closer = pieces[2][: pieces[2].index(end) + len(ending) - ending.index(end)] if end in pieces[2] else ""

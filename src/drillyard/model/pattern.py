@@ -13,6 +13,7 @@ from torch import Tensor
 from drillyard.errors import InputError
 from drillyard.model.chat import Chat
 
+SHORT = 64  # tokens of a reply
 MARK = 12  # the most tokens that spell the end of reasoning
 
 
@@ -51,11 +52,13 @@ class Patterns:
 class Guide:
     """Holds one reply to a pattern. Reasoning before the action is free, and so is a tool call in its place."""
 
-    def __init__(self, patterns: Patterns, pattern: str, tools: bool) -> None:
+    def __init__(self, patterns: Patterns, pattern: str, tools: bool, room: int) -> None:
+        """`room` is the length limit. A short one is meant for the action alone, unless reasoning was asked for."""
         self._patterns, self._pattern, self._chat = patterns, pattern, patterns.chat
         dialect = self._chat.dialect
         self._call = self._chat.encode(dialect.call_opener)[0] if tools else None
-        self._think = self._chat.encode(dialect.marks[0])[0] if dialect.may_reason else None
+        may_reason = dialect.may_reason and (room > SHORT or dialect.asked_to_reason)
+        self._think = self._chat.encode(dialect.marks[0])[0] if may_reason else None
         self._start = None if dialect.reasons_first else 0  # where the action begins, once that is known
 
     def allowed(self, reply: Sequence[int]) -> tuple[bytes | None, int | None]:

@@ -57,7 +57,7 @@ class Sampler:
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Draw]]:
         """A reply to each request, with its terminator unless the length limit cut it."""
-        rows = [_Row(request, list(request.prompt), self._guide(request)) for request in requests]
+        rows = [_Row(request, list(request.prompt), self._guide(request, sampling)) for request in requests]
         prompts = [request.prompt for request in requests]
         for part in split(prompts, self.network.cache_budget, sampling.max_new_tokens):
             self._make_room([prompts[index] for index in part], len(part) * sampling.max_new_tokens)
@@ -68,8 +68,12 @@ class Sampler:
                 self._draw(live, sampling)
         return [row.draws for row in rows]
 
-    def _guide(self, request: Request) -> Guide | None:
-        return None if request.pattern is None else Guide(self._patterns, request.pattern, request.tools)
+    def _guide(self, request: Request, sampling: Sampling) -> Guide | None:
+        return (
+            None
+            if request.pattern is None
+            else Guide(self._patterns, request.pattern, request.tools, sampling.max_new_tokens)
+        )
 
     def _make_room(self, prompts: Sequence[tuple[int, ...]], reserve: int) -> None:
         needed = len(self._forest) + self._forest.missing(prompts) + reserve

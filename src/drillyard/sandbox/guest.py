@@ -26,8 +26,7 @@ def watch(child: int, pipes: tuple[int, int]) -> None:
 
 
 def main(role: str, terms: "dict[str, Any]", pipes: tuple[int, int], job: object) -> None:
-    if supervisor.ISOLATED:
-        supervisor.give_up_privileges(terms["user"])
+    supervisor.move_in(terms)
     if child := os.fork():
         watch(child, pipes)
     os.setsid()

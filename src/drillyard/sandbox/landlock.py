@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from drillyard.errors import Unavailable, summary
 
@@ -71,19 +72,20 @@ def _ruleset(stack: ExitStack, readable: Sequence[Path], workspace: Path) -> int
 def _filter() -> bytes:
     from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, SyscallFilter
 
-    allowed = [(name, None) for name in ALLOWED.split()]
+    allowed: list[tuple[Any, ...]] = [(name,) for name in ALLOWED.split()]
     allowed += [("fcntl", Arg(1, MASKED_EQ, 0xFFFFFFFF, value)) for value in CONTROLS]
     allowed += [("ioctl", Arg(1, MASKED_EQ, 0xFFFFFFFF, value)) for value in QUERIES]
     allowed += [("clone", Arg(0, MASKED_EQ, ESCAPES, 0)), ("prlimit64", Arg(0, EQ, 0))]
     # A pair of datagram sockets could still send to any address.
-    allowed += [("socketpair", Arg(1, MASKED_EQ, 0xF, kind)) for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)]
+    for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET):
+        allowed.append(("socketpair", Arg(0, EQ, socket.AF_UNIX), Arg(1, MASKED_EQ, 0xF, kind)))
     # Before Linux 6.2, Landlock lets a file be truncated that is opened only to read.
     for name, flags in (("open", 1), ("openat", 2)):
         modes = [(os.O_TRUNC, 0), (os.O_ACCMODE, os.O_WRONLY), (os.O_ACCMODE, os.O_RDWR)]
         allowed += [(name, Arg(flags, MASKED_EQ, *mode)) for mode in modes]
     program = SyscallFilter(ERRNO(errno.ENOSYS))  # on which libraries try an older call
-    for name, condition in allowed:
-        program.add_rule(ALLOW, name, *filter(None, [condition]))
+    for rule in allowed:
+        program.add_rule(ALLOW, *rule)
     for answer, names in ANSWERS.items():
         for name in names.split():
             program.add_rule(ERRNO(answer), name)

@@ -86,7 +86,7 @@ def launch(
     variables: Mapping[str, str] | None = None,
 ) -> tuple[subprocess.Popen[bytes], dict[str, Any], str | None]:
     """Start Python as the first process of a new sandbox. Also returns its terms, and its folder on this machine."""
-    folder = None if backend == "bubblewrap" else stack.enter_context(tempfile.TemporaryDirectory(prefix="drillyard-"))
+    folder = None if backend == "bubblewrap" else _new_folder(stack)
     prefix, rules = walls(backend, stack, readable, folder, limits.disk)
     command = [*prefix, str(PYTHON), *arguments]
     descriptors = [*descriptors, rules[0]] if isinstance(rules, tuple) else descriptors
@@ -99,7 +99,22 @@ def launch(
         )
     except OSError as error:
         raise Unavailable(f"The sandbox cannot start: {error}") from error
-    return process, asdict(limits) | {"user": secrets.choice(SPARE_USERS), "rules": rules}, folder
+    hidden = any(
+        not parent.stat().st_mode & 1 for path in (PYTHON, *readable, Path(folder or "/")) for parent in path.parents
+    )
+    return process, asdict(limits) | {"user": secrets.choice(SPARE_USERS), "rules": rules, "hidden": hidden}, folder
+
+
+def _new_folder(stack: ExitStack) -> str:
+    folder = tempfile.mkdtemp(prefix="drillyard-")
+    # Python's own removal recurses, and a command can nest folders deeper than that goes.
+    stack.callback(
+        subprocess.run,
+        ["/bin/sh", "-c", 'rm -rf "$0" || { chmod -R u+rwx "$0"; rm -rf "$0"; }', folder],
+        capture_output=True,
+        env=VARIABLES,
+    )
+    return folder
 
 
 def stopped(process: subprocess.Popen[bytes]) -> Unavailable:

@@ -33,12 +33,24 @@ def give_up_privileges(user: int) -> None:
             raise OSError("cannot protect the supervisor")
 
 
+def move_in(terms: "dict[str, Any]") -> None:
+    """Root becomes a spare user. Where that one could not reach Python, `landlock` does it in another way."""
+    walled_root = isinstance(terms["rules"], tuple) and os.getuid() == 0
+    terms["alone"] = ISOLATED or walled_root  # with a count of processes to itself
+    if terms["rules"]:
+        import ctypes  # noqa: F401  # once, and not for each command
+    if walled_root:
+        os.chown(".", terms["user"], terms["user"])
+    if ISOLATED or (walled_root and not terms["hidden"]):
+        give_up_privileges(terms["user"])
+
+
 def confine(terms: "dict[str, Any]") -> None:
     """Put this process under the sandbox's limits, and under its rules if it has any."""
     rules, caps = terms["rules"], {resource.RLIMIT_FSIZE: terms["file_size"], resource.RLIMIT_CORE: 0}
     if sys.platform == "linux":
         caps[resource.RLIMIT_AS] = terms["memory"]
-    if ISOLATED or (isinstance(rules, tuple) and os.getuid() == 0):
+    if terms["alone"]:
         caps[resource.RLIMIT_NPROC] = terms["processes"]
     elif isinstance(rules, tuple):
         with open("/proc/loadavg") as file:
@@ -67,7 +79,7 @@ def landlock(user: int, ruleset: int, program: bytes) -> None:
         if function(*(ctypes.c_long(each) if isinstance(each, int) else each for each in padded)):
             raise OSError(ctypes.get_errno(), "cannot confine the command")
 
-    if os.getuid() == 0:  # Python may lie in root's home, so the right to pass over modes stays. Landlock bounds it
+    if os.getuid() == 0:  # Python lies in root's home, so the right to pass over modes stays. Landlock bounds it
         call(libc.prctl, 8, 1)  # PR_SET_KEEPCAPS
         give_up_privileges(user)
         call(libc.capset, (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(2, 2, 2))  # CAP_DAC_OVERRIDE
@@ -165,10 +177,7 @@ def serve() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     os.umask(0o022)
     terms = marshal.load(requests)
-    if ISOLATED:
-        give_up_privileges(terms["user"])
-    elif terms["rules"]:
-        import ctypes  # noqa: F401  # once, and not for each command
+    move_in(terms)
     groups = []
     try:
         while requests.peek(1):  # type: ignore[union-attr]

@@ -59,8 +59,6 @@ def evaluate(
 
 
 def _settle(options: EvalOptions, setting: Setting) -> EvalOptions:
-    for name in filter(None, [options.policy, options.against] if options.data else ()):
-        _require_unseen(options, Path(os.path.expanduser(name)))
     if options.pass_at == 1:
         return options
     if not setting.knows_success:
@@ -105,14 +103,6 @@ def resume_evaluation(run: Run, env: EnvLike | None, **given: Any) -> Figures:
     if not _is_unfinished(run.path):
         raise InputError(f"{run.path} holds a finished evaluation, so there is nothing to resume.")
     return evaluate(env, config=run.path / "config.toml", out=run.path, **given)
-
-
-def _require_unseen(options: EvalOptions, policy: Path) -> None:
-    trained = Run(policy).config() if (policy / "run.json").is_file() and Run(policy).verb == "train" else {}
-    same = trained.get("data") == options.data and options.split == "test" and not options.test_data
-    if same and ("test_data" in trained or trained["held_out"] < options.held_out):
-        own = f"--test-data {trained['test_data']}" if "test_data" in trained else f"--held-out {trained['held_out']}"
-        raise InputError(f"{policy} was trained on some of the rows that this would test. Pass {own}, as it did.")
 
 
 def _is_unfinished(path: Path) -> bool:

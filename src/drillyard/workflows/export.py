@@ -10,7 +10,7 @@ from drillyard.options import ExportOptions, ModelOptions
 from drillyard.records import Action, Episode, ToolCall
 from drillyard.runs.files import replacing
 from drillyard.runs.folder import MEMORY, Run, model_source, require_free
-from drillyard.runs.manner import Manner
+from drillyard.runs.manner import MANNER, Manner
 from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.settings import settle
 
@@ -31,8 +31,12 @@ def export(run: str | os.PathLike[str], **given: Any) -> Figures:
     with replacing(out) as draft:
         draft.mkdir()
         gap = write_export(folder, draft, options)
-    files = {file.name: file.stat().st_size for file in sorted(out.iterdir())}
+    files = {name: file.stat().st_size for name, file in files_in(out).items()}
     return {"out": options.out, "format": options.format, "files": files, "difference": gap}
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
 
 
 def finished_run(name: str | os.PathLike[str]) -> Run:
@@ -51,6 +55,12 @@ def write_export(run: Run, folder: Path, options: ExportOptions, repo: str | Non
     from drillyard.workflows.cards import write_card
 
     manner = Manner.read(source := Path(model_source(str(run.path))))
+    if run.verb == "train" and not (source / MANNER).exists():  # a run of release 0.1.0
+        if not (store := run.stored()):
+            raise InputError(
+                f"The system prompt of {run.path} is in its store. Fetch it with `drillyard resume --store`."
+            )
+        manner = Manner.of(run, store)
     chat = load_chat(
         str(source),
         ModelOptions(**options.model_dump(include=set(ModelOptions.model_fields)), thinking=manner.thinking),

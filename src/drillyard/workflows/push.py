@@ -17,10 +17,12 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.options import ExportOptions, PushOptions
 from drillyard.verdict.evaluation import Figures
-from drillyard.workflows.export import finished_run, write_export
+from drillyard.workflows.export import files_in, finished_run, write_export
 from drillyard.workflows.settings import settle
 
 log = logging.getLogger(__name__)
+# What an earlier push may have left. Beside other weights, it would be loaded in their place.
+EARLIER = ["adapter_config.json", "adapter_model.*", "config.json", "model*.safetensors*", "agents.json"]
 
 
 def push(run: str | os.PathLike[str], repo: str, **given: Any) -> Figures:
@@ -33,14 +35,17 @@ def push(run: str | os.PathLike[str], repo: str, **given: Any) -> Figures:
     settings = options.model_dump(include=set(ExportOptions.model_fields)) | {"format": format}
     with tempfile.TemporaryDirectory(prefix=".push-", dir=folder.path) as staged:  # /tmp may be too small
         write_export(folder, Path(staged), ExportOptions.model_validate(settings), repo)
-        files = {file.name: _made_public(file) for file in sorted(Path(staged).iterdir())}
+        files = {name: _made_public(file) for name, file in files_in(Path(staged)).items()}
         result = {"repo": repo, "private": not options.public, "files": files}
         if options.dry_run:
             return result
         with _hub(repo):
             url = HfApi().create_repo(repo, private=not options.public, exist_ok=True)
-            HfApi().upload_folder(repo_id=repo, folder_path=staged, commit_message=options.message)
-    return result | {"url": str(url)}
+            HfApi().upload_folder(
+                repo_id=repo, folder_path=staged, commit_message=options.message, delete_patterns=EARLIER
+            )
+            private = HfApi().model_info(repo).private
+    return result | {"url": str(url), "private": bool(private)}
 
 
 def require_login(repo: str, public: bool = False) -> str:

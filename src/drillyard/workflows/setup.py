@@ -135,7 +135,28 @@ def _with_rows(options: O, prompts: bool) -> tuple[O, Rows | None]:
             len(rows.splits[options.split]),
         )
         update[key] = min(getattr(options, key), most) if key in options.model_fields_set else most
-    return options.model_copy(update=update), rows
+    options = options.model_copy(update=update)
+    for name in filter(None, (getattr(options, key, None) for key in ("model", "policy", "against"))):
+        _require_unseen(options, rows, Path(os.path.expanduser(name)))
+    return options, rows
+
+
+def _require_unseen(options: Options, rows: Rows, model: Path) -> None:
+    """A share of a file is safe to test on only where the model's run held out the same one."""
+    folder = next((folder for folder in (model, model.parent) if (folder / "run.json").is_file()), None)
+    if not folder or options.test_data or options.split == "train":
+        return
+    from drillyard.runs.folder import Run  # slow to import
+
+    if (trained := Run(folder).config()).get("data") != options.data:
+        return
+    if Run(folder).about.get("data") != rows.fingerprint:
+        advice = "Give it the same rows and --columns, or give other rows as --test-data"
+    elif trained["held_out"] < options.held_out:
+        advice = f"Pass --held-out {trained['held_out']}, as it did"
+    else:
+        return
+    raise InputError(f"{folder} may have been trained on some of the rows that this would test. {advice}.")
 
 
 def _defaults(kind: type[Options], cls: type[Env], chosen: Mapping[str, Any]) -> list[Mapping[str, Any]]:

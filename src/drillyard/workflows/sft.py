@@ -11,6 +11,7 @@ from drillyard.data.sources import find_sources, lasting_name
 from drillyard.errors import InputError
 from drillyard.options import SftOptions
 from drillyard.runs.folder import Run, fresh_path, require_free, weights_source
+from drillyard.runs.manner import Manner
 from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.push import require_login
 from drillyard.workflows.settings import build, check_step, layers_of
@@ -59,7 +60,10 @@ def _prepare(data: str | os.PathLike[str] | None, given: dict[str, Any]) -> tupl
         raise InputError("Name the data: a file, a folder, or a data set on the Hub.")
     options = build(SftOptions, [file, given])
     check_step(options, validates=options.eval_every > 0)
-    return os.fspath(data), options.model_copy(update={"model": weights_source(options.model)})
+    model = weights_source(options.model)
+    return os.fspath(data), options.model_copy(
+        update={"model": model, "thinking": options.thinking or Manner.read(Path(model)).thinking}
+    )
 
 
 def _read(data: str, options: SftOptions) -> Corpus:

@@ -12,6 +12,7 @@ from drillyard.options import TrainOptions
 from drillyard.records import Episode, Row
 from drillyard.runs import config
 from drillyard.runs.folder import Run, fresh_path, model_source, require_free, weights_source
+from drillyard.runs.manner import Manner
 from drillyard.runs.store import lasting_url
 from drillyard.verdict.alerts import KINDS
 from drillyard.verdict.evaluation import Figures, played
@@ -163,6 +164,7 @@ def _settle(options: TrainOptions, setting: Setting, algorithm: Algorithm) -> Tr
         "model": (model_source if algorithm.remembers else weights_source)(options.model),
         "store": options.store and lasting_url(options.store),
         "out": None,
+        "thinking": options.thinking or Manner.read(Path(model_source(options.model))).thinking,
     }
     named = {
         name: os.fspath(choice) for name, choice in options.player.items() if isinstance(choice, str | os.PathLike)

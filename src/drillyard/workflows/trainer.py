@@ -125,7 +125,7 @@ class Trainer:
             wanted = [entry for entry in trained if entry.number in self.options.transcripts]
             episodes = {entry.number: episode for entry, episode in zip(wanted, self.store.read(wanted), strict=True)}
             write_transcripts(self.run.path, {number: episodes.get(number) for number in self.options.transcripts})
-            return conclude(self.run, report, self._manner(), self.store)
+            return conclude(self.run, report, Manner.of(self.run, self.store), self.store)
 
     def _advance(self, until: int) -> None:
         self.terminal.training("imitating" if until == self.warm else "learning from rewards", until - self.step)
@@ -153,8 +153,7 @@ class Trainer:
 
     def _collect(self, imitating: bool) -> list[Episode]:
         options, arena = self.options, self.setting.arena
-        if arena.grader:
-            vars(arena.grader.state).update(global_step=self.step, max_steps=self.total, epoch=self._epochs())
+        self._tell_grader(self.step, self._epochs())
         for attempt in range(PATIENCE):
             seed = f"{options.seed}/{self.step}/{attempt}"
             if imitating:
@@ -180,6 +179,10 @@ class Trainer:
             tasks = [task for task in tasks for _ in range(options.group_size)]
             episodes += self.batches.play(tasks, self.learner.explorer(), own, remind=self._sloppy())
         return episodes
+
+    def _tell_grader(self, step: int, epoch: float) -> None:
+        if grader := self.setting.arena.grader:
+            vars(grader.state).update(global_step=step, max_steps=self.total, epoch=epoch)
 
     def _drawn(self) -> int:
         """How many tasks the steps so far have played."""
@@ -252,7 +255,8 @@ class Trainer:
         return episodes
 
     def _play(self, split: Split, seed: str, watch: Watcher, pattern: bool = True) -> list[Episode]:
-        """Greedy play."""
+        """Greedy play. A reward that changes with the step is taken at the last one, so that evaluations compare."""
+        self._tell_grader(self.total, 0.0)
         tasks = self.setting.tasks(self.options.eval_episodes, split, seed)
         self.learner.rest()  # what is cached changes the batches, and so the rounding
         episodes = self.tests.play(tasks, self.learner.greedy(pattern), seed, watch)
@@ -284,15 +288,6 @@ class Trainer:
             | {"alerts": alerts(self.ledger.lines, evaluations.get("after")) + self.ledger.monitor.alerts}
             | self.ledger.summary()
         )
-
-    def _manner(self) -> Manner:
-        """From the last step and the first, which between them have every level that was trained on."""
-        episodes = [
-            episode
-            for line in self.ledger.lines[:1] + self.ledger.lines[-1:]
-            for episode in self.store.get(line["phase"], line["step"])
-        ]
-        return Manner.of(played(episodes), self.options.thinking, self.options.max_new_tokens)
 
     def _save(self) -> None:
         self.learner.save({"opened": self.curriculum.opened, "recent": list(self.curriculum.recent)})
