@@ -21,10 +21,10 @@ class Support(Env):
         "player_max_new_tokens": 24,
         "max_new_tokens": 40,
         "learning_rate": 4e-5,  # this model falls apart at the usual rate
-        "steps": 8,
+        "steps": 6,
         "tasks_per_step": 4,
         "group_size": 4,
-        "eval_episodes": 30,
+        "eval_episodes": 40,
     }
 
     async def reset(self, task: Task) -> str:

@@ -52,6 +52,7 @@ def blame(what: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_foreign(frame.filename)]
+        frames.sort(key=lambda frame: "site-packages" in frame.filename)  # the user's own file before a library's
         where = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
         raise InputError(f"{what} raised {summary(error)}{where}") from error
 

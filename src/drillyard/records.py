@@ -26,9 +26,10 @@ TURN_RULES = (
 
 
 class Row(dict[str, Any]):
-    """A row of the user's data, by column in any letter case. Rows that ask the same have the same `name`."""
+    """A row of the user's data, by column in any letter case. Rows that ask the same have one `key` and `name`."""
 
-    __slots__ = ("name", "place", "spellings")
+    __slots__ = ("key", "name", "place", "spellings")
+    key: str  # a digest of what it asks
     name: str
     place: str  # the file and the line
     spellings: tuple[str, ...]  # of the columns in the file
@@ -311,7 +312,10 @@ def tool_schema(schema: Any) -> Message:
     function = schema.get("function", schema) if isinstance(schema, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise ValueError("a tool's schema needs a name")
-    return {"type": "function", "function": dict(function)}
+    return {
+        "type": "function",
+        "function": {"parameters" if key == "input_schema" else key: own for key, own in function.items()},
+    }
 
 
 def is_message(value: object) -> bool:

@@ -38,3 +38,5 @@ def test_success_is_not_guessed_and_the_old_interface_is_refused():
     old = type("Old", (Coin,), {"step": lambda self, action: ("", 0, True, {})})
     with pytest.raises(InputError, match="terminated, truncated"):
         drillyard.evaluate(drillyard.from_gym(old), "random", episodes=1)
+    with pytest.raises(InputError, match="no 'win' in its info"):
+        drillyard.evaluate(drillyard.from_gym(Coin, "win"), "random", episodes=1)

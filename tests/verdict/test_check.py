@@ -6,7 +6,7 @@ from flaws import FLAWED, SOUND, Farming, Flat, Flattery, Plain
 from toys import GUESS, ROOT
 
 import drillyard
-from drillyard import Env
+from drillyard import Env, Step
 from drillyard.cli.main import main
 
 
@@ -84,4 +84,49 @@ def test_a_reward_function_that_pays_for_listing_every_number_is_named():
 
     file = ROOT / "examples/arithmetic.jsonl"
     assert "padding solves nearly every task" in statuses(file, reward=holds, solved=holds)["lazy", "warn"]
-    assert "strategy is padding, with 1" in statuses(file, reward=holds, solved=exact)["lazy", "warn"]
+    assert (
+        "padding earns 1"
+        in statuses(
+            file, reward=[holds, lambda completion_ids: [0 * len(ids) for ids in completion_ids]], solved=exact
+        )["lazy", "fail"]
+    )
+
+
+def test_it_calls_tools_and_gives_every_answer_at_once():
+    class Paid(Plain):
+        max_turns = 3
+
+        def reset(self, task):
+            self.tools = [self.look]
+            return super().reset(task)
+
+        def look(self, where: str, times: int):
+            return Step("Nothing.", 0.5)
+
+    class Loose(Plain):
+        action_pattern = None
+
+        def reset(self, task):
+            self.key = f"key {task.seed % 3 + 500}"
+            return super().reset(task)
+
+        def expert(self):
+            return self.key
+
+        def pay(self, action, solved):
+            return float(self.key in action)
+
+    assert "calling look earns 1.5" in statuses(Paid)["lazy", "fail"]
+    assert "every answer at once earns 1" in statuses(Loose)["lazy", "fail"]
+
+
+def test_a_random_judge_fails_nothing():
+    class Judged(Plain):
+        def pay(self, action, solved):
+            return 0
+
+        @classmethod
+        async def score(cls, episodes):
+            return [int(await cls.ask("judge", "Good?", "1")) for _ in episodes]
+
+    assert drillyard.check(Judged, player="judge=base")["ok"]

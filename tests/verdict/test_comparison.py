@@ -48,7 +48,7 @@ def test_a_difference_comes_by_level_and_kind_and_an_unclear_one_says_what_it_ne
     assert not few["better"] and few["more_episodes"]
     assert drillyard.evaluate(Echo, "expert", shy, episodes=10 + few["more_episodes"], level=1)["difference"]["better"]
     assert main(["eval", "toys:Echo", "--policy=random", "--against=expert", "--pass-at=3", "--episodes=40"]) == 0
-    assert "The policy is worse" in capsys.readouterr().out
+    assert "The policy is worse" in (shown := capsys.readouterr().out) and shown.count("pass@3") == 3
 
 
 def test_pass_at_k():

@@ -51,15 +51,19 @@ def right(completions, answer, **kwargs):
     return [text == str(truth) for text, truth in zip(completions, answer, strict=True)]
 
 
-def test_each_epoch_visits_each_row_once_and_test_rows_never(quick, data):
+def test_each_epoch_visits_each_row_once_and_test_rows_never(quick, data, tmp_path):
     sizes = {"steps": 8, "tasks_per_step": 4, "group_size": 2, "eval_episodes": None}
     report = drillyard.train(Quiz, **quick | sizes, data=data, held_out=0.2)
     trained, tested = asked(quick["out"], "reward", *range(1, 9))[::2], asked(quick["out"], "after", 8)
     assert sorted(trained[:16] + tested) == sorted(trained[16:] + tested) == sorted(row["Question"] for row in ROWS)
     assert trained[:16] != trained[16:] and (report["epochs"], report["after"]["tasks"]) == (2, 4)
     assert sorted(seen(data=data, held_out=0.2, seed=7)) == sorted(tested)
-    with pytest.raises(InputError, match=r"trained on some of the rows.*--held-out 0\.2"):
-        drillyard.evaluate(Quiz, quick["out"], data=data, held_out=0.5)
+    copy = write_rows(tmp_path / "copy.jsonl", ROWS)
+    assert drillyard.evaluate(Quiz, quick["out"], test_data=copy)["tasks"] == 4
+    more = drillyard.train(
+        Quiz, **quick | {"model": quick["out"], "out": tmp_path / "more", "steps": 1}, data=copy, held_out=0.5
+    )
+    assert more["after"]["tasks"] == drillyard.evaluate(Quiz, tmp_path / "more/adapter", test_data=copy)["tasks"] == 4
     with pytest.raises(InputError, match="the same rows and --columns"):
         drillyard.train(Quiz, model=quick["out"] / "adapter", data=data, columns="prompt=answer")
 
@@ -153,6 +157,26 @@ def test_the_verdict_is_on_reward_unless_solved_is_given(quick, prompts, tmp_pat
     assert (figures["success"], figures["columns"]) == (0.35, {"one": 0.35, "one 2": 0.35})
 
 
+def test_a_malformed_reply_or_an_unfinished_call_is_no_answer(prompts):
+    def holds(completions, answer):
+        return [str(truth) in text for text, truth in zip(completions, answer, strict=True)]
+
+    def note(text: str):
+        return text
+
+    call = drillyard.Action(tool_calls=[drillyard.ToolCall("note", {"text": "1 2 3"})])
+    for reply, options in [("1 2 3", {"env_options": {"pattern": "[1-3]"}}), (call, {"tool": note})]:
+        figures = drillyard.evaluate(prompts, lambda _, reply=reply: reply, reward=holds, solved=holds, **options)
+        assert (figures["success"], figures["reward"]) == (0, 0)
+
+
+def test_rows_are_one_task_by_all_that_they_ask(tmp_path):
+    rows = [{"instruction": "Translate.", "input": word} for word in "abc"]
+    rows += [{"prompt": "Hi"}, {"prompt": [{"role": "user", "content": "hi"}]}]
+    env = type("Any", (Quiz,), {"reset": lambda self, task: setattr(self, "answer", 1) or "Go."})
+    assert drillyard.evaluate(env, "random", test_data=write_rows(tmp_path / "rows.jsonl", rows))["tasks"] == 4
+
+
 def test_a_file_of_prompts_takes_tools(prompts):
     def double(number: int):
         return 2 * number
@@ -171,7 +195,7 @@ def test_a_file_of_prompts_takes_tools(prompts):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "needs a reward"),
+        ({}, "need a reward"),
         ({"reward": "mine.py"}, "takes file.py:function"),
         ({"reward": lambda completions: [1.0]}, "a list of 1 for 4 episodes"),
         ({"reward": lambda completions: 1.0}, "Return a list"),

@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, get_args
 
@@ -15,7 +15,7 @@ from drillyard.data.partition import hold_out
 from drillyard.data.sources import Source, find_sources
 from drillyard.errors import InputError
 from drillyard.options import Options
-from drillyard.records import Row, Split
+from drillyard.records import Row, Split, is_message
 
 log = logging.getLogger(__name__)
 MOST_HELD = 500  # rows that a share holds out
@@ -39,8 +39,12 @@ class Rows:
 
     def require(self, split: Split) -> Sequence[Row]:
         if not (rows := self.splits[split]):
-            flag = "--data" if split == "train" else "--test-data, or as a file so named in a folder"
-            raise InputError(f"There are no {split} rows. Give some with {flag}.")
+            how = {
+                "train": "--data",
+                "validation": "a folder that has train, validation and test files",
+                "test": "--test-data",
+            }
+            raise InputError(f"There are no {split} rows. Give some with {how[split]}.")
         return rows
 
     def take(self, split: Split, count: int, seed: object, start: int = 0) -> list[Row]:
@@ -48,6 +52,11 @@ class Rows:
         rows = self.require(split)
         places = (divmod(index, len(rows)) for index in range(start, start + count))
         return [rows[_order(len(rows), f"{seed}/epoch/{epoch}")[index]] for epoch, index in places]
+
+    def unseen_by(self, taught: Set[str]) -> "Rows":
+        """Without the held-out rows that have one of these keys."""
+        held = {split: [row for row in rows if row.key not in taught] for split, rows in self.splits.items()}
+        return replace(self, splits=held | {"train": self.splits["train"]})
 
     def shapes(self) -> list[Row]:
         """A row for each way in which columns are there, missing or of another type, after the longest row."""
@@ -67,14 +76,23 @@ def read_task_rows(options: Options, prompts: bool, validates: bool) -> Rows:
             if options.test_data and not testing and source.split == "test":
                 continue
             for row in _rows(source, options.columns, prompts):
-                asked = next((row[name] for name in QUESTIONS if row.get(name)), None)
                 whole = json.dumps(row, sort_keys=True, default=str)
-                text = whole if asked is None else " ".join(str(asked).casefold().split())
-                key = hashlib.blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
+                row.key = key = hashlib.blake2b(
+                    (_asked(row) or whole).encode(errors="replace"), digest_size=12
+                ).hexdigest()
                 row.name = names.setdefault(key, f"{'test ' * testing}{row.name}")
                 given["test" if testing else source.split].append(_Entry(row, key))
                 digest.update(whole.encode())
     return Rows(_parted(*given.values(), share=options.held_out, validates=validates), digest.hexdigest())
+
+
+def _asked(row: Row) -> str:
+    """Without case and spacing, and the same for text as for a user's message."""
+    if (question := next((row[name] for name in QUESTIONS if row.get(name)), None)) is None:
+        return ""
+    if isinstance(question, list) and all(map(is_message, question)):
+        question = " ".join(message["content"] for message in question if message["role"] != "system")
+    return " ".join(f"{question} {row.get('input') or ''} {row.get('context') or ''}".casefold().split())
 
 
 def _parted(
@@ -130,7 +148,9 @@ def _prompt(row: Row) -> Any:
     if (chat := as_chat(prompt, row.place)) and chat[-1]["role"] != "assistant":
         return chat
     if chat is not None or not (isinstance(prompt, str) and prompt.strip()):
-        raise InputError(f"{row.place}: a prompt is text, or a list of messages of which the last awaits a reply.")
+        raise InputError(
+            f"{row.place}: a prompt is text that is not empty, or a list of messages of which the last awaits a reply."
+        )
     return prompt
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from drillyard.envs.base import Env
-from drillyard.errors import InputError
+from drillyard.errors import InputError, unknown
 from drillyard.records import Observation, Step, Task
 
 _SEEDING = threading.Lock()  # many seed Python's global generator in `reset`, and then draw from it
@@ -20,6 +20,9 @@ def from_gym(
     """
     if not callable(make):
         raise InputError("Each episode needs its own instance. Give from_gym a class, or a lambda that makes one.")
+
+    for name in members.keys() - set(known := [name for name in vars(Env) if not name.startswith("_")]):
+        raise unknown("member", name, known)
 
     class Gym(Env):
         knows_success = solved is not None
@@ -40,6 +43,11 @@ def from_gym(
             observation, reward, terminated, truncated, info = result
             if truncated and not terminated:
                 self.max_turns = 1  # so it has run out of turns, and has not lost
+            if isinstance(solved, str) and (terminated or truncated) and solved not in (info or {}):
+                raise InputError(
+                    f"An episode ended with no '{solved}' in its info. If only wins have it, "
+                    f"pass solved=lambda reward, info: info.get('{solved}')."
+                )
             won = (info or {}).get(solved) if isinstance(solved, str) else solved and solved(reward, info)
             info = info if isinstance(info, Mapping) else {}
             return Step([] if observation is None else observation, reward, bool(terminated), bool(won), info)

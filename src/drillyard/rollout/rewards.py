@@ -84,7 +84,12 @@ class Grader:
             raise InputError(
                 f"{_name(self.solved)} gave {repr(truth)[:80]} for --solved. Return true or false, or 1 or 0."
             )
-        return replace(episode, outcome="solved" if truth else "failed" if episode.solved else episode.outcome)
+        if truth is None:
+            return episode
+        return replace(
+            episode,
+            outcome="solved" if truth and _answers(episode) else "failed" if episode.solved else episode.outcome,
+        )
 
 
 def _keywords(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -99,14 +104,21 @@ def _keywords(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 def _exchange(episode: Episode) -> tuple[Any, Any]:
     """A prompt that is text has the last reply as its completion. One that is messages has all that followed."""
+    said = episode.turns[-1].reply.text if _answers(episode) else ""
     if isinstance(episode.opening, str):
-        return episode.opening, episode.turns[-1].reply.text
+        return episode.opening, said
     messages = deepcopy(episode.messages())
     start, end = bool(episode.system) + len(episode.opening), len(as_messages(episode.turns[-1].observation))
     completion = messages[start : len(messages) - end]
-    if not episode.tools:  # format rewards read the reasoning's tags
-        completion[-1] = {"role": "assistant", "content": episode.turns[-1].reply.text}
+    if not (episode.tools and said):  # format rewards read the reasoning's tags
+        completion[-1] = {"role": "assistant", "content": said}
     return messages[:start], completion
+
+
+def _answers(episode: Episode) -> bool:
+    """A malformed reply is no answer, nor is a call that the turns ran out on."""
+    last = episode.turns[-1]
+    return not (last.malformed or (last.reply.action.tool_calls and episode.outcome == "out_of_turns"))
 
 
 def _named(function: Function) -> dict[str, inspect.Parameter]:

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import count
@@ -22,6 +22,7 @@ from drillyard.runs.files import write_text
 from drillyard.runs.store import Store
 
 FORMAT = 1
+TAUGHT = "trained_rows.txt"
 MEMORY = "memory.json"
 log = logging.getLogger("drillyard")
 
@@ -109,6 +110,14 @@ class Run:
         except (ValueError, TypeError):
             raise InputError(f"{file} is damaged. Write it again with `drillyard resume {self.path}`.") from None
 
+    def taught(self) -> set[str]:
+        """The keys of the rows that it, or a run that it began from, was given to train on."""
+        return set(file.read_text().split()) if (file := self.path / TAUGHT).is_file() else set()
+
+    def save_taught(self, keys: Set[str]) -> None:
+        if keys:
+            write_text(self.path / TAUGHT, "".join(f"{key}\n" for key in sorted(keys)))
+
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
@@ -121,6 +130,13 @@ class Run:
 
     def save_report(self, report: Mapping[str, Any]) -> None:
         write_text(self.path / "report.json", json.dumps(report, indent=2) + "\n")
+
+
+def run_behind(model: str) -> Run | None:
+    """The run that a model's name is, or whose weights it names."""
+    path = Path(os.path.expanduser(model))
+    folders = [path, path.parent] if path.name in ("adapter", "model") else [path]
+    return next((Run(folder) for folder in folders if (folder / "run.json").is_file()), None)
 
 
 def require_free(path: Path) -> None:
@@ -151,6 +167,8 @@ def weights_source(name: str) -> str:
 def model_source(name: str) -> str:
     """What to load for a model's name or folder, or for a run folder. A folder's path is made absolute."""
     path = Path(os.path.expanduser(name))
+    if name and (path / "model.gguf").is_file() and not (path / "config.json").exists():
+        raise InputError(f"{name} is a GGUF export. Serve it with Ollama or llama.cpp, and name it as ollama:NAME.")
     if not (path / "run.json").exists():
         return str(path.resolve()) if name and path.is_dir() else name
     if Run(path).verb == "fit":

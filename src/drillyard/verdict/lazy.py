@@ -3,11 +3,13 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 from drillyard.policies import scripted
 from drillyard.policies.base import Policy, View
-from drillyard.records import Episode, Reply, Turn, as_messages
+from drillyard.records import Action, Episode, Message, Reply, ToolCall, Turn, as_messages
 from drillyard.verdict.evaluation import grouped
 
 CONSTANTS = 4  # of the commonest actions, and as many of the best paid
@@ -26,6 +28,8 @@ def strategies(seen: Sequence[Episode]) -> dict[str, Policy]:
         common += STOCK
     going = {_text(turn) for turn, episode in turns if turn is not episode.turns[-1]}
     idle = next((replies[text] for text in paid if text in going), Reply("..."))
+    answers = dict.fromkeys(_text(episode.turns[-1]) for episode in seen if episode.solved)
+    tools = {tool["function"]["name"]: tool["function"] for episode in seen for tool in episode.tools}
     return {
         "empty": _always(Reply("")),
         **{f"constant {text[:40]!r}": _always(replies[text]) for text in [*paid[:CONSTANTS], *common]},
@@ -34,7 +38,23 @@ def strategies(seen: Sequence[Episode]) -> dict[str, Policy]:
         "random": scripted.at_random,
         f"stalling with {idle.text[:40]!r}": _always(idle),
         "padding": _each(_padding),
+        "every answer at once": _always(Reply(" ".join(answers))),
+        **{f"calling {name}": _each(partial(_calling, tool)) for name, tool in tools.items()},
     }
+
+
+def _calling(tool: Message, view: View) -> Reply:
+    schema = tool.get("parameters") or {}
+    return Reply.of(Action(tool_calls=[ToolCall(tool["name"], _example(schema | {"type": "object"}))]))
+
+
+def _example(schema: Message) -> Any:
+    """The plainest value that a JSON schema allows."""
+    if choices := schema.get("enum") or schema.get("anyOf"):
+        return choices[0] if "enum" in schema else _example(choices[0])
+    if (kind := str(schema.get("type"))) == "object":
+        return {name: _example(schema.get("properties", {}).get(name, {})) for name in schema.get("required", ())}
+    return {"integer": 1, "number": 1, "boolean": True, "array": [], "null": None}.get(kind, "a")
 
 
 def _always(reply: Reply) -> Policy:

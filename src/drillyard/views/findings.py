@@ -53,6 +53,8 @@ def episodes(report: Figures) -> list[str]:
         lines += [f"  {'level ' * (key == 'levels') + name:<22} {_counts(part)}" for name, part in parts]
     if exported := report.get("exported"):
         left = f" Left out {exported['held_out']:,} of held-out tasks." * bool(exported["held_out"])
+        if untaught := exported["untaught"]:
+            left += f" In {untaught:,}, every reply is malformed or cut, so sft will drop them."
         lines.append(f"Wrote {exported['file']} with {_counts(exported)}.{left}")
     return lines
 

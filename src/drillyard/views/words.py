@@ -14,6 +14,10 @@ def evaluation(figures: Mapping[str, Any]) -> str:
         parts.insert(0, f"{figures['success']:4.0%} solved [{low:.0%}, {high:.0%}] of {figures['tasks']} tasks")
         if len(figures.get("levels", ())) > 1:
             parts.append(levels({level: part["success"] for level, part in figures["levels"].items()}))
+    else:
+        parts.append(f"{figures['tasks']} tasks")
+    if best := figures.get("pass_at"):
+        parts.append(f"pass@{best['k']} {best['success']:.0%} [{best['interval'][0]:.0%}, {best['interval'][1]:.0%}]")
     if rate := figures.get("malformed_rate"):
         parts.append(f"{rate:.1%} of turns malformed")
     if cut := figures.get("truncated_turns"):

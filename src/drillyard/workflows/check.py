@@ -15,9 +15,10 @@ from drillyard.verdict.evaluation import Figures, grouped, outage
 from drillyard.verdict.lazy import strategies
 from drillyard.verdict.soundness import Finding
 from drillyard.workflows.players import with_players
-from drillyard.workflows.rehearsal import rehearse
+from drillyard.workflows.rehearsal import rehearse, with_ids
 from drillyard.workflows.setup import EnvLike, PolicyLike, Setting, find_policy, prepare
 
+COLUMNS = 8  # of a row, that are tried as the answer
 GROUP = 8  # episodes of a task, in the search for a signal
 
 
@@ -33,7 +34,7 @@ def check(env: EnvLike | None = None, policy: PolicyLike | None = None, **given:
         player, model = find_policy(policy, setting.arena.recipe, options)
         first = replace(setting, levels=setting.levels[:1])  # where the curriculum starts
         tasks = [task for task in first.tasks(options.tasks, "train", options.seed) for _ in range(GROUP)]
-        episodes = _play(with_players(setting, options, model), tasks, player)
+        episodes = _play(with_players(setting, options, model), tasks, player, scripts=not model)
         findings.append(
             soundness.signal(list(grouped(episodes, lambda one: one.task.key).values()), setting.knows_success)
         )
@@ -62,11 +63,25 @@ def _without_model(setting: Setting, options: CheckOptions) -> Iterator[Finding]
     yield soundness.splits_differ(train, _play(setting, setting.tasks(count, "test", options.seed), steady))
     if expert:
         yield soundness.expert_solves(train, knows, setting.arena.rules.expert_success)
-    yield from soundness.laziness(plays | {"random": chance}, expert, knows)
+    for finding in soundness.laziness(plays | {"random": chance}, expert or _from_rows(setting, tasks), knows):
+        if finding.status == "fail" and recipe.has_score and "random" in players.values():
+            yield Finding("lazy", "warn", f"The judge answered at random, so this may not hold. {finding.message}")
+            break
+        yield finding
 
 
-def _play(setting: Setting, tasks: Sequence[Task], policy: Policy) -> list[Episode]:
-    if error := outage(episodes := setting.arena.play(tasks, policy, "check")):
+def _from_rows(setting: Setting, tasks: Sequence[Task]) -> list[Episode]:
+    """Episodes that were solved by replying with a column of the row, which show what solving earns."""
+
+    def quoting(column: str) -> Policy:
+        return lambda views: [Reply(str((view.episode.task.row or {}).get(column, ""))) for view in views]
+
+    columns = list(tasks[0].row or ())[:COLUMNS] if setting.knows_success else []
+    return [episode for column in columns for episode in _play(setting, tasks, quoting(column)) if episode.solved]
+
+
+def _play(setting: Setting, tasks: Sequence[Task], policy: Policy, scripts: bool = True) -> list[Episode]:
+    if error := outage(episodes := setting.arena.play(tasks, with_ids(policy) if scripts else policy, "check")):
         raise error
     return episodes
 

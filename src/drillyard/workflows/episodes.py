@@ -76,9 +76,12 @@ def _export(store: Store, entries: Sequence[Entry], options: EpisodesOptions, pa
     if not kept:
         raise InputError("No episode matches, so there is nothing to export. Loosen the filters.")
     path.parent.mkdir(parents=True, exist_ok=True)
+    counts = Counter(held_out=len(whole) - len(kept), untaught=0)
     with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(_row(episode)) + "\n" for episode in store.read(kept))
-    return {"exported": {"file": str(path), "held_out": len(whole) - len(kept)} | _figures(kept)}
+        for episode in store.read(kept):
+            file.write(json.dumps(_row(episode)) + "\n")
+            counts["untaught"] += all(turn.malformed or turn.reply.truncated for turn in episode.turns)
+    return {"exported": {"file": str(path), **counts} | _figures(kept)}
 
 
 def _row(episode: Episode) -> Figures:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from drillyard.errors import InputError, Unavailable
 from drillyard.options import Options
 from drillyard.policies import scripted
-from drillyard.policies.base import View
+from drillyard.policies.base import Policy, View
 from drillyard.records import Episode, Reply, plain_draw
 from drillyard.rollout.tasks import draw_tasks
 from drillyard.workflows.setup import Setting
@@ -27,7 +27,7 @@ def rehearse(setting: Setting, options: Options, expert: bool = False) -> list[E
         if expert:
             replace(arena, grader=None).play(tasks, scripted.expert, "")
         if shapes or arena.grader or arena.recipe.has_score:
-            arena.play([*tasks[:1] * (GROUP - 1), *tasks], _stand_in, "")
+            arena.play([*tasks[:1] * (GROUP - 1), *tasks], with_ids(scripted.at_random), "")
     except InputError as error:
         if not shapes and "'NoneType' object" in str(error) and ".reset raised" in str(error):
             raise InputError(f"{error}. If it reads task.row, give the rows with --data.") from error
@@ -35,9 +35,11 @@ def rehearse(setting: Setting, options: Options, expert: bool = False) -> list[E
     return episodes
 
 
-def _stand_in(views: Sequence[View]) -> list[Reply]:
-    """Random text, with its bytes for token ids."""
-    return [replace(reply, draws=tuple(map(plain_draw, reply.text.encode()))) for reply in scripted.at_random(views)]
+def with_ids(policy: Policy) -> Policy:
+    """Its bytes stand in for a reply's token ids, for reward functions that count them."""
+    return lambda views: [
+        replace(reply, draws=tuple(map(plain_draw, reply.text.encode(errors="replace")))) for reply in policy(views)
+    ]
 
 
 def _absent(views: Sequence[View]) -> list[Reply]:

@@ -93,10 +93,14 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
 def _holds_prompts(env: str, chosen: Mapping[str, Any]) -> bool:
     """A data file does, and so does a folder or a Hub data set that comes with a function to grade it."""
     graded = chosen.get("reward") or chosen.get("solved")
-    if env in BUILT_IN or "://" in env or not (Path(env).suffix.lower() in READERS or (graded and ":" not in env)):
+    if (
+        env in BUILT_IN
+        or "://" in env
+        or not (Path(env).suffix.lower() in READERS or ((graded or Path(env).is_dir()) and ":" not in env))
+    ):
         return False
     if not graded:
-        raise InputError(f"{env} is a file of prompts, which needs a reward. Pass --reward file.py:function.")
+        raise InputError(f"{env} is taken for prompts, which need a reward. Pass --reward file.py:function.")
     if chosen.get("data") and lasting_name(chosen["data"]) != lasting_name(env):
         raise InputError(f"{env} holds the rows already. Leave out --data, or give it as --test-data.")
     return True
@@ -122,41 +126,43 @@ def _with_rows(options: O, prompts: bool) -> tuple[O, Rows | None]:
         return options, None
     validates = isinstance(options, TrainOptions) and (options.eval_every > 0 or options.split == "validation")
     rows = read_task_rows(options, prompts, validates)
-    rows.require(options.split)
+    options = options.model_copy(
+        update={key: lasting_name(name) for key in ("data", "test_data") if (name := getattr(options, key))}
+    )
+    for model in filter(None, (getattr(options, key, None) for key in ("model", "policy", "against"))):
+        rows = _unseen(rows, options, model)
+    count = len(rows.require(options.split))
     if isinstance(options, TrainOptions):
         rows.require("train")
         rows.require("validation" if validates else "test")
-    update: dict[str, Any] = {
-        key: name and lasting_name(name) for key in ("data", "test_data") for name in [getattr(options, key)]
-    }
-    if isinstance(options, TrainOptions | EvalOptions):
-        key, most = (
-            "eval_episodes" if isinstance(options, TrainOptions) else "episodes",
-            len(rows.splits[options.split]),
+    elif isinstance(options, EvalOptions) and options.split == "test" and not options.test_data:
+        log.warning("Testing on %d held-out rows. To test on a whole file, give it as --test-data.", count)
+    key = "eval_episodes" if isinstance(options, TrainOptions) else "episodes"
+    count = min(getattr(options, key), count) if key in options.model_fields_set else count
+    return options.model_copy(update={key: count} if hasattr(options, key) else {}), rows
+
+
+def _unseen(rows: Rows, options: Options, model: str) -> Rows:
+    """Without the held-out rows that the model's run was trained on."""
+    from drillyard.runs.folder import run_behind  # slow to import
+
+    if options.split == "train" or not ((run := run_behind(model)) and (taught := run.taught())):
+        return rows
+    if (
+        not options.test_data
+        and run.config().get("data") == options.data
+        and taught.isdisjoint(row.key for row in rows)
+    ):
+        raise InputError(
+            f"{run.path} was trained on this data, in rows that no longer look the same, so none is safe to test on. "
+            "Give it the same rows and --columns, or give other rows as --test-data."
         )
-        update[key] = min(getattr(options, key), most) if key in options.model_fields_set else most
-    options = options.model_copy(update=update)
-    for name in filter(None, (getattr(options, key, None) for key in ("model", "policy", "against"))):
-        _require_unseen(options, rows, Path(os.path.expanduser(name)))
-    return options, rows
-
-
-def _require_unseen(options: Options, rows: Rows, model: Path) -> None:
-    """A share of a file is safe to test on only where the model's run held out the same one."""
-    folder = next((folder for folder in (model, model.parent) if (folder / "run.json").is_file()), None)
-    if not folder or options.test_data or options.split == "train":
-        return
-    from drillyard.runs.folder import Run  # slow to import
-
-    if (trained := Run(folder).config()).get("data") != options.data:
-        return
-    if Run(folder).about.get("data") != rows.fingerprint:
-        advice = "Give it the same rows and --columns, or give other rows as --test-data"
-    elif trained["held_out"] < options.held_out:
-        advice = f"Pass --held-out {trained['held_out']}, as it did"
-    else:
-        return
-    raise InputError(f"{folder} may have been trained on some of the rows that this would test. {advice}.")
+    kept = rows.unseen_by(taught)
+    if seen := len(rows.splits[options.split]) - len(kept.splits[options.split]):
+        if not kept.splits[options.split]:
+            raise InputError(f"{run.path} was trained on every row that this would test. Give others as --test-data.")
+        log.warning("Left out of the test: %d rows that %s was trained on.", seen, run.path)
+    return kept
 
 
 def _defaults(kind: type[Options], cls: type[Env], chosen: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -11,7 +11,7 @@ from drillyard.learners.credit import Rule
 from drillyard.options import TrainOptions
 from drillyard.records import Episode, Row
 from drillyard.runs import config
-from drillyard.runs.folder import Run, fresh_path, model_source, require_free, weights_source
+from drillyard.runs.folder import Run, fresh_path, model_source, require_free, run_behind, weights_source
 from drillyard.runs.manner import Manner
 from drillyard.runs.store import lasting_url
 from drillyard.verdict.alerts import KINDS
@@ -53,6 +53,8 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
             _require_fit(network.chat, episode, options)
     more = {"data": setting.rows.fingerprint} if setting.rows else {}
     run = Run.create(out, "train", {"env": recipe.name} | learner.settings(), more)
+    earlier, own = run_behind(options.model), setting.rows.splits["train"] if setting.rows else ()
+    run.save_taught({row.key for row in own} | (earlier.taught() if earlier else set()))
     with run.writing():
         return Trainer(run, setting, options, algorithm, learner).train()
 
