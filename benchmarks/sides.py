@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -10,9 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from transformers import TrainerCallback
 
-MODEL, RANK, RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 1e-5
+MODEL, RANK, RATE = os.environ.get("BENCHMARK_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"), 16, 1e-5
+GPU = torch.cuda.is_available()
 
 
 class Clock(TrainerCallback):
@@ -23,6 +26,8 @@ class Clock(TrainerCallback):
         self.started = time.perf_counter()
 
     def on_step_end(self, *_, **__):
+        if GPU:
+            torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - self.started)
 
 
@@ -32,7 +37,7 @@ def trl_settings(folder, steps, precision):
 
     settings = {
         "output_dir": folder,
-        "use_cpu": True,
+        "use_cpu": not GPU,
         "bf16": False,  # autocast; the weights' own type is set below
         "model_init_kwargs": {"dtype": precision},
         "gradient_checkpointing": False,
@@ -66,7 +71,8 @@ def compare(arguments, ours, theirs):
         with tempfile.TemporaryDirectory() as folder:
             run, setting = (ours, []) if arguments.side == "drillyard" else (theirs, arguments.side.split(":"))
             seconds, tokens = run(arguments.steps + 1, folder, *setting)
-        print(json.dumps([statistics.median(seconds[1:]), resource.getrusage(0).ru_maxrss * 1024 / 1e9, tokens]))
+        peak = torch.cuda.max_memory_allocated() if GPU else resource.getrusage(0).ru_maxrss * 1024
+        print(json.dumps([statistics.median(seconds[1:]), peak / 1e9, tokens]))
         return
     results = []
     for side in ["drillyard", *arguments.peers]:

@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -8,6 +9,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+if not os.environ.get("TEST_GPU"):  # the tests compare exactly, and several run at once
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 
 

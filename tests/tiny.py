@@ -10,7 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from drillyard.model.loading import load_player
 from drillyard.model.pattern import restrict
 from drillyard.model.sampler import Request
+from drillyard.model.scoring import Sample, score
 from drillyard.options import ReplyOptions, TrainOptions
+from drillyard.records import Draw
 
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
@@ -31,13 +33,13 @@ TEXT = "system user assistant Guess my number. Higher. Lower. Right. Say the wor
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
-def tokenizer(template=TEMPLATE):
+def tokenizer(template=TEMPLATE, specials=()):
     """It adds a BOS of its own, and pads with its end-of-turn token, as many real ones do."""
     inner = Tokenizer(models.BPE())
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=320,
-        special_tokens=["<|bos|>", "<|start|>", "<|end|>"],
+        special_tokens=["<|bos|>", "<|start|>", "<|end|>", *specials],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -49,8 +51,8 @@ def tokenizer(template=TEMPLATE):
     )
 
 
-def save_tiny(folder, family="llama", template=TEMPLATE, **changes):
-    words = tokenizer(template)
+def save_tiny(folder, family="llama", template=TEMPLATE, specials=(), **changes):
+    words = tokenizer(template, specials)
     settings = SIZES | {"num_key_value_heads": 2, "attention_dropout": 0.5, "initializer_range": 0.1}
     settings |= {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
     torch.manual_seed(0)
@@ -70,7 +72,9 @@ def stir(network, seed=0):
     """Move a new adapter off zero, where half of its gradient vanishes."""
     generator = torch.Generator().manual_seed(seed)
     weights = network.weights()
-    network.assign({name: old + 0.05 * torch.randn(old.shape, generator=generator) for name, old in weights.items()})
+    network.assign(
+        {name: old + 0.05 * torch.randn(old.shape, generator=generator).to(old) for name, old in weights.items()}
+    )
     return network
 
 
@@ -85,17 +89,44 @@ def stock(network):
 
 
 def plain_logprobs(model, sample, temperature=1.0):
-    logits = model(input_ids=torch.tensor([sample.ids])).logits[0, [position - 1 for position in sample.positions]]
+    logits = model(input_ids=torch.tensor([sample.ids], device=model.device), use_cache=False).logits[
+        0, [position - 1 for position in sample.positions]
+    ]
     logprobs = restrict(logits.float() / temperature, [draw.support for draw in sample.draws]).log_softmax(1)
-    return logprobs[range(len(logprobs)), [draw.token for draw in sample.draws]]
+    return logprobs[range(len(logprobs)), [draw.token for draw in sample.draws]].cpu()
 
 
 def gradient(model):
     """Take the accumulated gradient as one vector."""
-    flat = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+    flat = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
     model.zero_grad()
     return flat
 
 
 def requests(prompts, pattern=None):
     return [Request(tuple(prompt), pattern, random.Random(index)) for index, prompt in enumerate(prompts)]
+
+
+def random_tree(seed, count=6, longest=40):
+    """Samples that branch from each other at random places. Some are equal, and some share nothing."""
+    rng, rows, samples = random.Random(seed), [()], []
+    for _ in range(count):
+        stem = rng.choice(rows)
+        ids = stem[: rng.randint(0, len(stem))] + tuple(rng.choices(range(3, 9), k=rng.randint(2, longest)))
+        rows.append(ids := stem if stem and rng.random() < 0.15 else ids)
+        positions = tuple(sorted(rng.sample(range(1, len(ids)), min(len(ids) - 1, 5))))
+        samples.append(Sample(ids, positions, tuple(Draw(ids[position]) for position in positions)))
+    return samples
+
+
+def assert_plain_gradient(network, samples, tolerance=1e-4):
+    """The loss is not linear, so sharing a node's loss as well as its state would show."""
+    weights = torch.randn(sum(len(sample.draws) for sample in samples), generator=torch.Generator().manual_seed(0))
+    logprobs = score(network, samples, 0.8, lambda scores: weights[scores.number] * (scores.logprob + 5) ** 2)
+    model = stock(network)
+    model.zero_grad()
+    expected = torch.cat([plain_logprobs(model, sample, 0.8) for sample in samples])
+    (weights * (expected + 5) ** 2).sum().backward()
+    fast, plain = gradient(network.model) / (network.scaler.get_scale() if network.scaler else 1), gradient(model)
+    assert (logprobs - expected).abs().max() < tolerance
+    assert 0 < (fast - plain).norm() + 1e-30 < tolerance * plain.norm()

@@ -1,9 +1,11 @@
 """The device that tensors live on, and what the work costs there."""
 
+import os
 import resource
 import sys
 import time
 from collections import defaultdict
+from typing import Any
 
 import torch
 
@@ -11,13 +13,29 @@ from drillyard.errors import InputError, summary
 
 
 def find_device(name: str) -> torch.device:
+    """Under `torchrun`, each process has a GPU of its own."""
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        name = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")).type
+    name = f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
     try:
         torch.ones(1, device=name).tolist()
     except (RuntimeError, AssertionError, ImportError) as error:  # each back end reports its absence in its own way
         raise InputError(f"The device '{name}' cannot be used. Choose cpu or auto. {summary(error)[:100]}") from None
-    return torch.device(name)
+    if (device := torch.device(name)).type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    return device
+
+
+def upload(values: Any, device: torch.device) -> torch.Tensor:
+    """Without waiting for the work that the device has queued."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def ran_out(error: BaseException) -> bool:
+    """Of memory. Only CUDA has a type of error for it."""
+    words = ("can't allocate memory", "out of memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(each in str(error) for each in words)
 
 
 class Stopwatch:

@@ -66,9 +66,10 @@ class ModelOptions(Strict):
     seed: Seed = 0
     agent: str | None = _option(None, "the agent to play, where the model has several")
     thinking: Thinking = _option(None, "whether it reasons before it acts; as its template has it")
-    precision: Literal["auto", "float32", "bfloat16"] = _option("auto", "auto is bfloat16 where the processor has it")
-    device: str = _option("cpu", "a PyTorch device, or auto")
-    memory: float | None = _option(None, "gigabytes of activations or cache; 1, or 0.7 in float32", gt=0, le=1024)
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = _option("auto", "auto is the device's fastest")
+    device: str = _option("auto", "a PyTorch device; auto is a GPU where there is one")
+    quantize: Literal["nf4"] | None = _option(None, "keep the frozen weights in 4 bits")
+    memory: float | None = _option(None, "gigabytes of activations or cache; about 1 on a CPU", gt=0, le=1024)
     cache_dir: str | None = _option(None, "the folder for downloads and cached replies, in place of the usual")
     trust_remote_code: bool = _option(False, "run code that comes with the model")
 
@@ -98,6 +99,7 @@ class TuningOptions(ModelOptions):
     )
     full: bool = _option(False, "train every weight, in float32, in place of an adapter")
     activation_checkpointing: bool = _option(False, "compute each layer twice, to hold far fewer activations")
+    offload: bool = _option(False, "do that, and hold those few in the CPU's memory")
 
 
 class StepOptions(Strict):
@@ -271,7 +273,9 @@ class SftOptions(TuningOptions, StepOptions):
     agent: str | None = _option(None, "the agent of rows that name none")
     agent_prefix: str = _option("<|agent:", "what comes before the name in an agent's token")
     agent_suffix: str = _option("|>", "what comes after it")
-    memory: float | None = _option(1.5, "gigabytes of activations; a larger step is split", gt=0, le=1024)
+    memory: float | None = _option(
+        None, "gigabytes of activations, past which a step is split; 1.5 on a CPU", gt=0, le=1024
+    )
     lora_dropout: float = _option(0.0, "dropout on the adapter's inputs", ge=0, lt=1)
     learning_rate: Rate = 5e-4
     warmup: Warmup = 5

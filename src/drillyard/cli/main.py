@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 from typing import Any, TextIO
 
 import drillyard
+from drillyard import team
 from drillyard.cli.arguments import parse
 from drillyard.cli.chat import chat
 from drillyard.errors import DrillyardError, InputError
@@ -24,13 +25,16 @@ def main(argv: list[str] | None = None) -> int:
     logging.getLogger("drillyard").addHandler(warnings)
     try:
         arguments = parse(argv)
+        rank, processes = team.launched()
+        if processes > 1 and arguments["command"] not in ("train", "sft", "resume"):
+            raise InputError("Only train, sft and resume run in several processes. Run this without torchrun.")
         as_json = arguments.pop("json", False)
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for package.module:Class, as `python -m` would find it
         output = sys.stderr if as_json else sys.stdout
         with redirect_stdout(sys.stderr):  # an environment's own prints
             result, lines = _run(arguments.pop("command"), arguments, output)
-        for line in [json.dumps(result)] if as_json else map(printable, lines):
+        for line in [] if rank else [json.dumps(result)] if as_json else map(printable, lines):
             print(line)
         return int(result.get("ok") is False)
     except InputError as error:

@@ -6,6 +6,7 @@ attends to the union of its own paths.
 
 import mmap
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from drillyard.machine import upload
 from drillyard.model.forest import Branch, Nodes, shared_length
+from drillyard.model.fused import Paths
 
 NAME = "drillyard_forest"
 BLOCK = 128  # new nodes of one branch in a block
 CALL_COST = 3000  # the overhead of one more attention call, in query-key pairs
+WIDER = 8  # on a GPU, where a call costs far more than arithmetic does
 
 
 class Cache:
@@ -42,13 +46,18 @@ class Cache:
 class Plan:
     """Who sees whom in one forward pass over the new nodes of `branches`. All layers share it."""
 
-    def __init__(self, branches: Sequence[Branch], device: torch.device, cache: Cache | None = None) -> None:
-        self.cache = cache
+    def __init__(
+        self, branches: Sequence[Branch], device: torch.device, cache: Cache | None = None, fused: bool = False
+    ) -> None:
+        self.cache, self.paths = cache, Paths(branches, device) if fused else None
         self.first = int(branches[0].path[branches[0].start])
-        self._blocks = _blocks([piece for branch in branches for piece in branch.pieces(BLOCK)])
+        if fused:
+            return
+        size, cost = (BLOCK, CALL_COST) if device.type == "cpu" else (BLOCK * WIDER, CALL_COST * WIDER**3)
+        self._blocks = _blocks([piece for branch in branches for piece in branch.pieces(size)], cost)
         self._keys = [np.unique(np.concatenate([branch.path for branch in block])) for block in self._blocks]
         self._masks: dict[int | None, list[Tensor]] = {}
-        self.keys = torch.from_numpy(np.concatenate(self._keys)).to(device)
+        self.keys = upload(np.concatenate(self._keys), device)
         self.key_counts = [len(keys) for keys in self._keys]
         self.query_counts = [sum(map(len, block)) for block in self._blocks]
 
@@ -57,19 +66,19 @@ class Plan:
         if window not in self._masks:
             pairs = zip(self._blocks, self._keys, strict=True)
             self._masks[window] = [
-                torch.from_numpy(_mask(block, keys, window)).to(self.keys.device, dtype) for block, keys in pairs
+                upload(_mask(block, keys, window), self.keys.device).to(dtype) for block, keys in pairs
             ]
         return self._masks[window]
 
 
-def _blocks(branches: Sequence[Branch]) -> list[list[Branch]]:
+def _blocks(branches: Sequence[Branch], call_cost: int) -> list[list[Branch]]:
     """Join a branch to the block before it while the masked-out work costs less than another call."""
     blocks: list[list[Branch]] = []
     queries = keys = 0
     for branch in branches:
         length = len(branch.path)
         added = length - shared_length(blocks[-1][-1].path, branch.path) if blocks else length
-        if blocks and (queries + len(branch)) * (keys + added) <= queries * keys + len(branch) * length + CALL_COST:
+        if blocks and (queries + len(branch)) * (keys + added) <= queries * keys + len(branch) * length + call_cost:
             blocks[-1].append(branch)
             queries, keys = queries + len(branch), keys + added
         else:
@@ -97,8 +106,10 @@ def _blocks_of(plan: Plan, query: Tensor, key: Tensor, value: Tensor, masks: Seq
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, plan: Plan, masks: Sequence[Tensor], scale: float) -> Tensor:
+    heads = 1 if query.is_cpu else query.shape[1]  # a GPU's kernel that takes a mask cannot share keys among heads
+    attend = partial(nn.functional.scaled_dot_product_attention, scale=scale, enable_gqa=query.is_cpu)
     outputs = [
-        nn.functional.scaled_dot_product_attention(q, k[:, None], v[:, None], mask, scale=scale, enable_gqa=True)
+        attend(q, k[:, None].expand(-1, heads, -1, -1), v[:, None].expand(-1, heads, -1, -1), mask)
         for q, k, v, mask in _blocks_of(plan, query, key, value, masks)
     ]
     return torch.cat([output.permute(2, 0, 1, 3) for output in outputs])  # [nodes, key heads, sharing heads, width]
@@ -148,7 +159,6 @@ def _attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    query = query.squeeze(0).unflatten(0, (key.shape[1], -1))
     key, value = (states.squeeze(0).transpose(0, 1) for states in (key, value))  # [nodes, key heads, width]
     if plan.cache:
         key, value = (
@@ -157,8 +167,11 @@ def _attend(
         )
     # Some architectures leave the window to their mask and do not pass it on.
     window = options.get("sliding_window", getattr(getattr(module, "config", None), "sliding_window", None))
+    query, scale = query.squeeze(0), scaling or query.shape[-1] ** -0.5
+    if plan.paths:
+        return plan.paths.attend(query.transpose(0, 1), key, value, window, scale)[None], None
     attend = _Attention.apply if torch.is_grad_enabled() else _forward
-    output = attend(query, key, value, plan, plan.masks(window, query.dtype), scaling or query.shape[-1] ** -0.5)
+    output = attend(query.unflatten(0, (key.shape[1], -1)), key, value, plan, plan.masks(window, query.dtype), scale)
     return output.flatten(1, 2)[None], None  # [1, nodes, heads, width]
 
 

@@ -36,7 +36,7 @@ class Exporter:
         self._source, self._chat, self._system, self._tools, self._options = source, chat, system, tools, options
         self._base = base_of(source) or str(source)
         self._exact = ModelOptions(
-            precision="float32", cache_dir=options.cache_dir, trust_remote_code=options.trust_remote_code
+            precision="float32", device="cpu", cache_dir=options.cache_dir, trust_remote_code=options.trust_remote_code
         )
         self._is_gguf = options.format in ("gguf", "ollama")
         self.dtype = options.dtype or ("float16" if self._is_gguf else "float32")

@@ -49,6 +49,16 @@ class Forest:
         path = np.concatenate([stem, np.array(nodes, np.int64)])
         return Branch(path, len(path) - (len(self.tokens) - before))
 
+    def guess(self, stem: Nodes) -> Branch:
+        """Add a node whose token is not known yet. Nothing shares it until it is `settled`."""
+        self.tokens.append(-1)
+        return Branch(np.append(stem, len(self.tokens) - 1), len(stem))
+
+    def settle(self, path: Nodes, token: int) -> None:
+        """Give the last node of the path its token."""
+        self.tokens[path[-1]] = token
+        self._children.setdefault((int(path[-2]), token), int(path[-1]))
+
     def missing(self, sequences: Iterable[Sequence[int]]) -> int:
         """How many nodes these sequences would add."""
         count, previous = 0, np.empty(0, np.int64)

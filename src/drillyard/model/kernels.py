@@ -15,8 +15,12 @@ from torch import Tensor, nn
 PACK_LIMIT = 2**30  # prepacking keeps a second copy of the weights, so larger models go without
 
 
-def best_precision() -> Literal["float32", "bfloat16"]:
-    """bfloat16 where the processor multiplies it natively. Elsewhere it is slower than float32."""
+def best_precision(device: torch.device) -> Literal["float32", "bfloat16", "float16"]:
+    """bfloat16 where the device multiplies it natively. Elsewhere it is slow."""
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
+    if device.type != "cpu":
+        return "bfloat16" if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
     capabilities = torch.cpu.get_capabilities()
     return "bfloat16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "float32"
 
@@ -113,9 +117,8 @@ class _TokenRows:
         rows = self._rows.to(output.dtype)
         if isinstance(self._base, nn.Linear):
             return output.index_add_(-1, self._ids, nn.functional.linear(inputs, rows))
-        *places, which = (inputs[..., None] == self._ids).nonzero(as_tuple=True)
-        scale = self._layer._get_embed_scale()
-        return output.index_put(tuple(places), rows[which] if scale is None else rows[which] * scale.to(rows.dtype))
+        own, scale = (inputs[..., None] == self._ids).to(rows.dtype) @ rows, self._layer._get_embed_scale()
+        return output.add(own if scale is None else own * scale.to(rows.dtype))
 
 
 def accelerate(model: nn.Module) -> list[FastLinear]:
@@ -123,7 +126,7 @@ def accelerate(model: nn.Module) -> list[FastLinear]:
     for module in model.modules():
         if isinstance(module, TrainableTokensLayer):
             module.forward = _TokenRows(module)  # type: ignore[method-assign, assignment]
-    if next(model.parameters()).device.type != "cpu":
+    if next(model.parameters()).device.type != "cpu" or next(model.parameters()).dtype == torch.float16:
         return []
     if not (torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")):
         return []

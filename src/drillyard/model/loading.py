@@ -1,5 +1,6 @@
 """From a model's name or folder to its chat format, and to a network."""
 
+import importlib.util
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from drillyard.errors import InputError, unknown
 from drillyard.machine import find_device
@@ -17,9 +18,10 @@ from drillyard.model.dialect import Dialect
 from drillyard.model.hub import base_of, fetching
 from drillyard.model.kernels import best_precision
 from drillyard.model.network import Network
-from drillyard.options import ModelOptions, ReplyOptions, TuningOptions
+from drillyard.model.sizing import require_room, room_on
+from drillyard.options import ModelOptions, ReplyOptions, SftOptions, TuningOptions
 
-MEMORY = {"bfloat16": 1.0, "float32": 0.7}  # gigabytes; either way the default model then trains within 4
+SHARE = 0.3  # of what a GPU has free once the weights are there: the budget for activations, and that for the cache
 SHAPE = ("lora_rank", "r"), ("lora_alpha", "lora_alpha"), ("lora_bias", "bias"), ("lora_targets", "target_modules")
 
 
@@ -62,9 +64,12 @@ def load_chat(
 def precision_of(options: ModelOptions) -> str:
     """Updates to weights that are kept in bfloat16 are lost to rounding. An adapter's own are kept in float32."""
     own = isinstance(options, TuningOptions) and (options.full or options.lora_bias != "none")
-    if own and options.precision == "bfloat16":
-        raise InputError("Updates to bfloat16 weights are lost to rounding. Use --full or --lora-bias in float32.")
-    return options.precision if options.precision != "auto" else "float32" if own else best_precision()
+    if own and (options.precision in ("bfloat16", "float16") or options.quantize):
+        kind = options.quantize or options.precision
+        raise InputError(f"Updates to {kind} weights are lost to rounding. Use --full or --lora-bias in float32.")
+    if options.precision != "auto":
+        return options.precision
+    return "float32" if own else best_precision(find_device(options.device))
 
 
 def settings_of(options: TuningOptions, network: Network) -> dict[str, Any]:
@@ -76,28 +81,39 @@ def settings_of(options: TuningOptions, network: Network) -> dict[str, Any]:
 
 
 def load_network(source: str, options: ModelOptions, chat: Chat) -> Network:
-    device, memory = find_device(options.device), options.memory or MEMORY[precision_of(options)]
-    recompute = isinstance(options, TuningOptions) and options.activation_checkpointing
-    return Network(load_model(source, options, chat).to(device), chat, memory, recompute)
+    model, tuning = load_model(source, options, chat), options if isinstance(options, TuningOptions) else None
+    if model.device.type != "cpu":
+        usual = SHARE * room_on(model.device) / 2**30
+    else:  # gigabytes, with which the default model trains within 4
+        usual = 1.5 if isinstance(options, SftOptions) else 0.7 if model.dtype == torch.float32 else 1.0
+    offload = bool(tuning and tuning.offload)
+    return Network(
+        model, chat, options.memory or usual, offload or bool(tuning and tuning.activation_checkpointing), offload
+    )
 
 
 def load_model(source: str, options: ModelOptions, chat: Chat) -> Any:
     """Load a model, or an adapter with its base. Only with TuningOptions does anything train."""
-    base, precision = base_of(Path(source)) or source, precision_of(options)
+    base, precision, device = base_of(Path(source)) or source, precision_of(options), find_device(options.device)
     tuning = options if isinstance(options, TuningOptions) else None
     known, _ = agents.read_agents(Path(source))
     new = chat.tokenizer.convert_tokens_to_ids([token for name, token in chat.agents.items() if name not in known])
     with torch.random.fork_rng(devices=[]):
         with fetching(base, options) as hub:
+            require_room(AutoConfig.from_pretrained(base, **hub), options, precision, device)
+            more = _in_four_bits(precision, device) if options.quantize else {}
             where = {key: hub[key] for key in ("local_files_only", "cache_dir")}
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                base, dtype=getattr(torch, precision), adapter_kwargs=where, output_loading_info=True, **hub
+                base, dtype=getattr(torch, precision), adapter_kwargs=where, output_loading_info=True, **hub, **more
             )
             model, missing = loaded[0], sorted(loaded[1]["missing_keys"])
             if missing:  # transformers fills them in at random
                 raise InputError(
                     f"The model '{base}' lacks the weights {missing[0]}. Give a whole causal language model."
                 )
+            for layer in model.modules() if options.quantize else ():
+                # Or bitsandbytes would repack the layer at the first sampling, in a form that has no gradient.
+                layer.support_avx512bf16_for_cpu = False
             torch.manual_seed(options.seed)
             if chat.agents:
                 agents.make_room(model, len(chat.tokenizer), new)
@@ -107,7 +123,14 @@ def load_model(source: str, options: ModelOptions, chat: Chat) -> Any:
 
     stops = model.generation_config.eos_token_id
     chat.stops |= set(stops if isinstance(stops, list) else [stops]) - {None}
-    return model
+    return model.to(device)
+
+
+def _in_four_bits(precision: str, device: torch.device) -> dict[str, Any]:
+    if not importlib.util.find_spec("bitsandbytes"):
+        raise InputError("The option 'quantize' needs its package. Run: pip install bitsandbytes")
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=precision)
+    return {"quantization_config": settings, "device_map": {"": device}}
 
 
 def _tuned(model: Any, options: TuningOptions, new: list[int]) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -16,13 +16,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from drillyard import team
 from drillyard.errors import DrillyardError, InputError, summary
-from drillyard.machine import Stopwatch
+from drillyard.machine import Stopwatch, upload
 from drillyard.model import adapters, attention, kernels
 from drillyard.model.agents import write_agents
 from drillyard.model.attention import Cache, Plan
 from drillyard.model.chat import Chat
 from drillyard.model.forest import Branch, Forest
+from drillyard.model.fused import has_kernel
 from drillyard.model.heap import Heap
 
 log = logging.getLogger(__name__)
@@ -32,10 +34,11 @@ VALUE_HEAD = "value_head.safetensors"
 class Network:
     """The weights and their chat format. `memory` is the budget in gigabytes for activations, and for the cache.
 
-    With `recompute`, the backward pass keeps only each layer's input, and computes the layer again.
+    With `recompute`, the backward pass keeps only each layer's input, and computes the layer again. With `offload`,
+    those inputs wait in the CPU's memory.
     """
 
-    def __init__(self, model: Any, chat: Chat, memory: float, recompute: bool = False) -> None:
+    def __init__(self, model: Any, chat: Chat, memory: float, recompute: bool = False, offload: bool = False) -> None:
         self.model = model.eval()  # dropout would score tokens under another distribution than they were drawn from
         self.chat = chat
         self.version = 0  # counts changes to the weights
@@ -45,38 +48,53 @@ class Network:
         self._config = self._lm.config.get_text_config()
         self.vocabulary: int = self._head.weight.shape[0]
         self.trainable: dict[str, nn.Parameter] = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        self._device: torch.device = self._lm.device
-        self.watch = Stopwatch(self._device)
+        self.device: torch.device = self._lm.device
+        self.watch = Stopwatch(self.device)
         self._value_head: nn.Linear | None = None
         self._layers = kernels.accelerate(model)
+        self._offload = False
+        self._fused = has_kernel(self.device, self._lm.dtype)
+        self.scaler = torch.GradScaler(self.device.type) if self._lm.dtype == torch.float16 and self.trainable else None
+        if self.scaler:  # which starts it, even in a process that never has a loss
+            self.scaler.scale(torch.ones(1, device=self.device))
         self.shares = True  # false for a model that cannot run on a forest
         cache_bytes = self._probe()
         self.cache_budget = int(memory * 2**30 / cache_bytes)
         kept = self._activation_bytes() if self.trainable else cache_bytes
         if recompute:
-            kept = 3 * kept / self._recompute() + self._activation_bytes()  # one layer with its gradients, and inputs
+            kept = 3 * kept / self._recompute()  # one layer with its gradients
+            kept += 0 if offload and self.device.type != "cpu" else self._activation_bytes()  # and every layer's input
+        self._offload = offload
         self.forest_budget = int(memory * 2**30 / kept)
         self.heap = Heap(1.4 * memory * 2**30)
 
-    def hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None = None) -> Tensor:
+    def hidden(
+        self, forest: Forest, branches: Sequence[Branch], cache: Cache | None = None, tokens: Tensor | None = None
+    ) -> Tensor:
         """The last hidden states [nodes, width] of the branches' new nodes, which must be consecutive.
 
-        Older nodes are read from `cache`, and the new ones are added to it.
+        Older nodes are read from `cache`, and the new ones are added to it. `tokens` are those of the new nodes, where
+        only the device knows them yet.
         """
+        offload = self._offload and torch.is_grad_enabled()
+        with torch.autograd.graph.save_on_cpu(self.device.type == "cuda") if offload else nullcontext():
+            return self._hidden(forest, branches, cache, tokens)
+
+    def _hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None, tokens: Tensor | None) -> Tensor:
         if not self.shares:
             rows = [self._tensor([[forest.tokens[node] for node in branch.path]]) for branch in branches]
             states = [self._body(input_ids=row, use_cache=False).last_hidden_state[0] for row in rows]
             return torch.cat([state[branch.start :] for state, branch in zip(states, branches, strict=True)])
-        plan = Plan(branches, self._device, cache)
+        plan = Plan(branches, self.device, cache, self._fused)
         depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
-        tokens = self._tensor([forest.tokens[plan.first : plan.first + len(depths)]])
-        output = self._body(input_ids=tokens, position_ids=self._tensor(depths[None]), use_cache=False, plan=plan)
+        tokens = self._tensor(forest.tokens[plan.first : plan.first + len(depths)]) if tokens is None else tokens
+        output = self._body(input_ids=tokens[None], position_ids=self._tensor(depths[None]), use_cache=False, plan=plan)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 logits [nodes, vocabulary] on the CPU, with any scaling and capping that follows the head."""
-        logits: Tensor = self._head(hidden).float().cpu()
+        """Float32 logits [nodes, vocabulary], with any scaling and capping that follows the head."""
+        logits: Tensor = self._head(hidden).float()
         scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
         if scale != 1:
             logits = logits * scale
@@ -91,9 +109,9 @@ class Network:
     def values(self, features: Tensor) -> Tensor:
         """What the value head expects to be earned from each node on, or zeros where there is none."""
         if not self._value_head:
-            return torch.zeros(len(features))
-        values: Tensor = self._value_head(features.to(self._device))
-        return values.squeeze(1).cpu()
+            return features.new_zeros(len(features), dtype=torch.float32)
+        values: Tensor = self._value_head(features.to(self.device))
+        return values.squeeze(1)
 
     def shift_values(self, change: Tensor) -> None:
         """Add to the value head's weights [width]."""
@@ -102,7 +120,7 @@ class Network:
 
     def add_value_head(self, folder: Path) -> None:
         """That of the model in `folder` if it has one, or else one that starts at 0."""
-        self._value_head = nn.Linear(self._head.weight.shape[1], 1, device="meta").to_empty(device=self._device)
+        self._value_head = nn.Linear(self._head.weight.shape[1], 1, device="meta").to_empty(device=self.device)
         zeros = {name: torch.zeros_like(weight) for name, weight in self._value_head.named_parameters()}
         self._value_head.load_state_dict(load_file(folder / VALUE_HEAD) if (folder / VALUE_HEAD).is_file() else zeros)
         self.trainable |= dict(self._value_head.named_parameters("value_head"))
@@ -132,7 +150,9 @@ class Network:
 
     def describe(self) -> str:
         sizes, precision = self.sizes(), str(self._lm.dtype).removeprefix("torch.")
-        return f"in {precision}, training {sizes['trainable']:,} weights of {sizes['layers']}"
+        where = f" on {self.device}" * (self.device.type != "cpu") + f" in {team.size()} processes" * (team.size() > 1)
+        precision = "4 bits and " * bool(getattr(self._lm, "is_loaded_in_4bit", False)) + precision
+        return f"in {precision}{where}, training {sizes['trainable']:,} weights of {sizes['layers']}"
 
     def weights(self) -> dict[str, Tensor]:
         """The live trainable tensors."""
@@ -174,7 +194,7 @@ class Network:
             holder["default"] = nn.Dropout(rate)
             holder.train()
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[self.device] * (self.device.type == "cuda")):
                 torch.manual_seed(seed)
                 yield
         finally:
@@ -193,7 +213,7 @@ class Network:
             raise DrillyardError(f"The trained model could not be written. {summary(error)}") from error
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, device=self._device)
+        return upload(values, self.device)
 
     def _recompute(self) -> int:
         """Returns how many layers there are. transformers' own switch needs training mode, which brings dropout."""
@@ -209,7 +229,7 @@ class Network:
         """Switch to forest attention if it gives the plain logits. Returns the bytes that a cached node takes."""
         stem = self.chat.encode("The server is down, so")
         rows = [stem + self.chat.encode(text) for text in (" we read its log.", " nobody can work today.")]
-        plain = self._lm(input_ids=self._tensor(rows[-1:]), use_cache=False).logits[0, len(stem) :].float().cpu()
+        plain = self._lm(input_ids=self._tensor(rows[-1:]), use_cache=False).logits[0, len(stem) :].float()
         tolerance = 1e-3 if self._lm.dtype == torch.float32 else 0.08
 
         def agrees(cache: Cache) -> bool:
@@ -220,6 +240,9 @@ class Network:
 
         cache, stock = Cache(sum(map(len, rows))), self._lm.config._attn_implementation
         self._lm.set_attn_implementation(attention.NAME)
+        if self._fused and (fault := _fault(lambda: agrees(cache))):
+            log.warning("Flash attention does not serve this model (%s), so PyTorch's general kernel is used.", fault)
+            self._fused = False
         try:
             self.shares = agrees(cache)
         except TypeError:  # the architecture does not hand the plan on to its attention
@@ -247,3 +270,10 @@ class Network:
             return sum(storage.nbytes() for storage in storages.values())
 
         return (kept(24) - kept(8)) / 16
+
+
+def _fault(agrees: Callable[[], bool]) -> str:
+    try:
+        return "" if agrees() else "its logits differ"
+    except (RuntimeError, TypeError) as error:
+        return summary(error)

@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from drillyard.errors import InputError
+from drillyard.machine import upload
 from drillyard.model.chat import Chat
 
 SHORT = 64  # tokens of a reply
@@ -84,7 +85,7 @@ class Guide:
 
 def pack(members: Tensor) -> bytes:
     """The set of the true entries of a boolean row [vocabulary]."""
-    return np.packbits(members.numpy(), bitorder="little").tobytes()
+    return np.packbits(members.cpu().numpy(), bitorder="little").tobytes()
 
 
 def restrict(logits: Tensor, sets: Sequence[bytes | None]) -> Tensor:
@@ -95,4 +96,4 @@ def restrict(logits: Tensor, sets: Sequence[bytes | None]) -> Tensor:
     for row, bits in enumerate(sets):
         if bits:
             members[row] = np.unpackbits(np.frombuffer(bits, np.uint8), count=logits.shape[1], bitorder="little")
-    return torch.where(torch.from_numpy(members.view(np.bool_)), logits, -torch.inf)
+    return torch.where(upload(members.view(np.bool_), logits.device), logits, -torch.inf)

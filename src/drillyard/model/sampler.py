@@ -1,5 +1,6 @@
 """Sampling on the forest. Keys and values live on between calls for as long as the weights stay the same."""
 
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,13 +9,17 @@ import torch
 from torch import Tensor
 
 from drillyard.errors import DrillyardError
+from drillyard.machine import upload
 from drillyard.model.attention import Cache
+from drillyard.model.draws import draw
 from drillyard.model.forest import ROOT, Branch, Forest, Nodes, split
 from drillyard.model.network import Network
 from drillyard.model.pattern import Guide, Patterns, pack, restrict
 from drillyard.records import Draw, Sampling
 
+log = logging.getLogger(__name__)
 PREFILL = 1024  # nodes in one forward pass
+AHEAD = 8  # tokens that a GPU draws before the host looks at any
 ROWS = 64  # rows of logits at a time
 
 
@@ -47,6 +52,7 @@ class Sampler:
         self.network = network
         self._patterns = Patterns(network.chat, network.vocabulary)
         self._unfinished = pack(~torch.isin(torch.arange(network.vocabulary), torch.tensor([*network.chat.stops])))
+        self.ahead = 0 if network.device.type == "cpu" else AHEAD
         self.computed = 0  # nodes run through the model so far
         self.forget()
 
@@ -54,9 +60,28 @@ class Sampler:
         """Free the cache."""
         self._forest, self._cache, self._version = Forest(), Cache(capacity), self.network.version
 
-    @torch.inference_mode()
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Draw]]:
-        """A reply to each request, with its terminator unless the length limit cut it."""
+        """A reply to each request, with its terminator unless the length limit cut it.
+
+        Where a GPU runs out of memory, the cache is halved and the work is done again.
+        """
+        streams = [request.rng.getstate() for request in requests] if self.ahead else []
+        while True:
+            try:
+                return self._sample(requests, sampling)
+            except torch.OutOfMemoryError as error:
+                if self.network.cache_budget <= max(len(request.prompt) for request in requests):
+                    raise DrillyardError(
+                        "One prompt alone does not fit in memory. Pass --quantize nf4, or lower --context."
+                    ) from error
+            self.network.cache_budget //= 2
+            log.warning("Memory ran out, so the cache now holds at most %d tokens.", self.network.cache_budget)
+            self.forget()
+            for request, stream in zip(requests, streams, strict=False):
+                request.rng.setstate(stream)
+
+    @torch.inference_mode()
+    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Draw]]:
         rows = [_Row(request, list(request.prompt), self._guide(request, sampling)) for request in requests]
         prompts = [request.prompt for request in requests]
         for part in split(prompts, self.network.cache_budget, sampling.max_new_tokens):
@@ -65,7 +90,7 @@ class Sampler:
             live = [rows[index] for index in part]
             while live := [row for row in live if self._has_choice(row, sampling)]:
                 self._compute(live)
-                self._draw(live, sampling)
+                (self._draw_ahead if self.ahead else self._draw)(live, sampling)
         return [row.draws for row in rows]
 
     def _guide(self, request: Request, sampling: Sampling) -> Guide | None:
@@ -115,31 +140,64 @@ class Sampler:
         """Add a token to each row. Rows at one node share a distribution, and each draws from its own stream."""
         cohorts: dict[tuple[int, bytes | None], list[_Row]] = {}
         for row in rows:
-            early = self._unfinished if len(row.draws) < sampling.min_new_tokens else None
-            cohorts.setdefault((int(row.path[-1]), row.allowed or early), []).append(row)
+            cohorts.setdefault((int(row.path[-1]), self._support(row, sampling)), []).append(row)
         keys = list(cohorts)
         for chunk in (keys[start : start + ROWS] for start in range(0, len(keys), ROWS)):
             hidden = self._cache.slots["hidden"][[node for node, _ in chunk]]
             logits = restrict(self.network.logits(hidden), [support for _, support in chunk])
-            if not logits.amax(1).isfinite().all():
-                raise DrillyardError("The model's logits are not finite. Lower --learning-rate, or check its weights.")
+            _require_finite(logits.amax(1))
             for key, scores in zip(chunk, logits, strict=True):
-                _choose(cohorts[key], scores, key[1], sampling)
+                drawn = draw(scores[None], _points(cohorts[key], sampling, torch.float64)[None], sampling)
+                support = key[1] if drawn.kept is None else pack(drawn.kept[0])
+                for row, token, logprob in zip(
+                    cohorts[key], drawn.tokens[0].tolist(), drawn.logprobs[0].tolist(), strict=True
+                ):
+                    row.add(Draw(token, logprob, row.allowed, support))
+
+    def _draw_ahead(self, rows: Sequence[_Row], sampling: Sampling) -> None:
+        """Add several tokens to each row, and wait for the device only once. What follows a reply's end is dropped.
+
+        A pattern decides each token's choices on the host, so with one there is no going ahead.
+        """
+        network, paths, steps = self.network, [row.path for row in rows], []
+        room = min(sampling.max_new_tokens - len(row.draws) for row in rows)
+        count = min(self.ahead, room) if network.shares and not any(row.guide for row in rows) else 1
+        hidden = self._cache.slots["hidden"][upload([int(path[-1]) for path in paths], network.device)]
+        for number in range(count):
+            supports = [self._support(row, sampling, number) for row in rows]
+            logits = restrict(network.logits(hidden), supports)
+            drawn = draw(logits, upload(_points(rows, sampling, torch.float32), network.device)[:, None], sampling)
+            steps.append((drawn, supports, logits.amax(1)))
+            if number + 1 < count:
+                branches = list(map(self._forest.guess, paths))
+                hidden, paths = (
+                    network.hidden(self._forest, branches, self._cache, drawn.tokens[:, 0]),
+                    [each.path for each in branches],
+                )
+                self._cache.put("hidden", int(paths[0][-1]), hidden)
+                self.computed += len(hidden)
+        _require_finite(torch.cat([tops for _, _, tops in steps]))
+        tokens, logprobs = (torch.cat(part, 1).tolist() for part in zip(*(step[0][:2] for step in steps), strict=True))
+        kept = [None if step[0].kept is None else step[0].kept.cpu() for step in steps]
+        for index, (row, path) in enumerate(zip(rows, paths, strict=True)):
+            for number, (token, members) in enumerate(zip(tokens[index], kept, strict=True)):
+                if row.pending:  # the device has computed it already
+                    row.path = path[: len(row.path) + 1]
+                    self._forest.settle(row.path, row.pending.pop())
+                support = steps[number][1][index] if members is None else pack(members[index])
+                row.add(Draw(token, logprobs[index][number], row.allowed, support))
+                if token in network.chat.stops:
+                    break
+
+    def _support(self, row: _Row, sampling: Sampling, ahead: int = 0) -> bytes | None:
+        return row.allowed or (self._unfinished if len(row.draws) + ahead < sampling.min_new_tokens else None)
 
 
-def _choose(rows: Sequence[_Row], logits: Tensor, support: bytes | None, sampling: Sampling) -> None:
-    if sampling.temperature == 0:
-        best = int(logits.numpy().argmax())
-        for row in rows:
-            row.add(Draw(best, 0.0, row.allowed, support))
-        return
-    chances = (logits / sampling.temperature).softmax(0)  # [vocabulary]
-    if sampling.top_p < 1:
-        ranked = chances.sort(descending=True).values
-        kept = (chances >= ranked[ranked.cumsum(0) - ranked < sampling.top_p][-1]) & (chances > 0)
-        chances, support = chances * kept, pack(kept)
-    totals = chances.cumsum(0, dtype=torch.float64)
-    points = torch.tensor([row.request.rng.random() for row in rows], dtype=torch.float64) * totals[-1]
-    tokens = torch.searchsorted(totals, points, right=True)
-    for row, token, logprob in zip(rows, tokens.tolist(), (chances[tokens] / totals[-1]).log().tolist(), strict=True):
-        row.add(Draw(token, logprob, row.allowed, support))
+def _points(rows: Sequence[_Row], sampling: Sampling, dtype: torch.dtype) -> Tensor:
+    """Each from its row's own stream, which greedy sampling leaves alone."""
+    return torch.tensor([row.request.rng.random() if sampling.temperature else 0.0 for row in rows], dtype=dtype)
+
+
+def _require_finite(tops: Tensor) -> None:
+    if not tops.isfinite().all():
+        raise DrillyardError("The model's logits are not finite. Lower --learning-rate, or check its weights.")

@@ -1,5 +1,6 @@
 """Log-probabilities of target tokens on the forest, and the gradient of a loss on them."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,12 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from drillyard import team
+from drillyard.errors import DrillyardError
+from drillyard.machine import ran_out, upload
+from drillyard.model.draws import likeliest_of
 from drillyard.model.forest import Forest, split
 from drillyard.model.network import Network
 from drillyard.model.pattern import restrict
 from drillyard.records import Draw
 
-CELLS = 2**22  # logits held at a time, whatever the batch
+log = logging.getLogger(__name__)
+CELLS = 2**22  # logits held at a time, whatever the batch; 16 times as many on a GPU
 
 
 @dataclass(frozen=True)
@@ -55,12 +61,54 @@ def measure(
     loss: Objective | None = None,
     entropy: bool = False,
 ) -> Scores:
-    """The same, with all else that is known of every target."""
-    offsets, chunks = [0, *accumulate(len(sample.positions) for sample in samples)], []
+    """The same, with all else that is known of every target. Each process computes its share, and all get the whole.
+
+    Where memory runs out, the budget is halved and the work is done again.
+    """
     inputs = [sample.ids[: sample.positions[-1]] for sample in samples]
-    for part in split(inputs, network.forest_budget, share=network.shares):
+    own: Sequence[int] = range(len(samples))
+    if team.size() > 1:  # neighbours in this order share most
+        own, forest = sorted(own, key=inputs.__getitem__), Forest()
+        own = team.share(own, [len(forest.grow(inputs[index])) + len(samples[index].positions) for index in own])
+    before = {weight: None if weight.grad is None else weight.grad.clone() for weight in network.trainable.values()}
+    while True:
+        parts = [
+            [own[at] for at in part]
+            for part in split([inputs[index] for index in own], network.forest_budget, share=network.shares)
+        ]
+        try:
+            chunks = team.gather(_measure(network, samples, parts, temperature, loss, entropy))
+            break
+        except (RuntimeError, MemoryError) as error:
+            if not ran_out(error):
+                raise
+            if all(len(part) == 1 for part in parts):
+                raise DrillyardError(
+                    "One episode or row alone does not fit in memory. Pass --activation-checkpointing or "
+                    "--quantize nf4, or lower --context or --max-length."
+                ) from error
+        largest = max(Forest().missing(inputs[index] for index in part) for part in parts)
+        network.forest_budget = min(network.forest_budget, largest) // 2
+        log.warning("Memory ran out, so a forest now holds at most %d tokens.", network.forest_budget)
+        for weight, gradient in before.items():
+            weight.grad = None if gradient is None else gradient.clone()
+    order = torch.cat([scores.number for scores in chunks]).argsort()
+    return Scores(*(torch.cat(parts)[order] for parts in zip(*chunks, strict=True)))
+
+
+def _measure(
+    network: Network,
+    samples: Sequence[Sample],
+    parts: Sequence[Sequence[int]],
+    temperature: float,
+    loss: Objective | None,
+    entropy: bool,
+) -> list[Scores]:
+    """Each of the `parts` has the samples of one forest."""
+    offsets, chunks = [0, *accumulate(len(sample.positions) for sample in samples)], []
+    for part in parts:
         forest = Forest()
-        branches = [forest.grow(inputs[index]) for index in part]
+        branches = [forest.grow(samples[index].ids[: samples[index].positions[-1]]) for index in part]
         # Samples share the logits at a place, but each keeps its own loss there: clipped losses do not add up.
         places: dict[_Place, _Targets] = {}
         for index, branch in zip(part, branches, strict=True):
@@ -73,21 +121,21 @@ def measure(
             hidden = hidden[[node for node, _, _ in places]]
             chunks += _through_head(network, hidden, list(places.items()), temperature, loss, entropy)
         network.heap.tidy()
-    order = torch.cat([scores.number for scores in chunks]).argsort()
-    return Scores(*(torch.cat(parts)[order] for parts in zip(*chunks, strict=True)))
+    return chunks
 
 
 def _through_head(
     network: Network, hidden: Tensor, places: _Places, temperature: float, loss: Objective | None, entropy: bool
 ) -> list[Scores]:
     """Each chunk of logits is differentiated down to the hidden states [places, width] and freed before the next."""
-    size, chunks, gradients = max(CELLS // network.vocabulary, 1), [], []
+    size, chunks, gradients = max(CELLS * (1 if hidden.is_cpu else 16) // network.vocabulary, 1), [], []
     for start in range(0, len(places), size):
         states = hidden[start : start + size].detach().requires_grad_(loss is not None)
         scores = _scores(network, states, places[start : start + size], temperature, entropy)
         network.watch.lap("forward")
         if loss:
-            loss(scores).sum().backward()
+            total = loss(scores).sum().to(states.device)
+            (network.scaler.scale(total) if network.scaler else total).backward()
             assert states.grad is not None
             gradients.append(states.grad)
             network.watch.lap("backward")
@@ -117,7 +165,7 @@ class _Picked(torch.autograd.Function):
 def _scores(network: Network, states: Tensor, places: _Places, temperature: float, entropy: bool) -> Scores:
     logits, features = network.logits(states), network.features(states)
     targets = [(row, index, token) for row, (_, members) in enumerate(places) for index, token in members]
-    rows, index, tokens = torch.tensor(targets).unbind(1)
+    rows, index, tokens = upload(targets, states.device).unbind(1)
     allowed, support = [place[1] for place, _ in places], [place[2] for place, _ in places]
 
     def within(sets: Sequence[bytes | None]) -> Tensor:
@@ -132,8 +180,9 @@ def _scores(network: Network, states: Tensor, places: _Places, temperature: floa
     if any(allowed):
         kept = within([None]) - (logprob if allowed == support else within(allowed))
     if not logits.requires_grad:
-        likeliest = (torch.from_numpy(logits.numpy().argmax(1))[rows] == tokens).float()
+        likeliest = (likeliest_of(logits)[rows] == tokens).float()
     if entropy:
         logprobs = restrict(logits, support).log_softmax(1).clamp(min=-80)  # 0 times minus infinity is NaN
         spread = -(logprobs.exp() * logprobs).sum(1)[rows]
-    return Scores(index, logprob, kept, likeliest, spread, network.values(features)[rows], features.cpu()[rows])
+    parts = index, logprob, kept, likeliest, spread, network.values(features)[rows], features[rows]
+    return Scores(*(part.cpu() for part in parts))  # they are small, and objectives need not mind devices

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from drillyard import team
 from drillyard.errors import InputError
 from drillyard.optimize.gradients import Monitor
 from drillyard.optimize.schedules import OwnSchedule, Schedule
@@ -60,6 +61,7 @@ class Optimizer:
 
     def step(self, finite_loss: bool = True) -> dict[str, float | None]:
         """Apply the accumulated gradient and clear it. `grad_norm` is before clipping, and None if it was skipped."""
+        team.sum_gradients(list(self._parameters.values()))
         if self._scaler:
             self._scaler.unscale_(self._inner)
         grads = {name: grad for name, parameter in self._parameters.items() if (grad := parameter.grad) is not None}

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
 
+from drillyard import team
 from drillyard.envs.loading import Recipe
 from drillyard.errors import DrillyardError, InputError, TooLong, Unavailable
 from drillyard.policies.base import Policy, View
@@ -63,21 +64,27 @@ class Arena:
     ) -> list[Episode]:
         """One episode for each task. `watch` sees each episode whenever it has advanced.
 
-        With no policy, the episodes only begin. `remind` gives the first of them the reminder from the start.
+        With no policy, the episodes only begin. `remind` gives the first of them the reminder from the start. Where
+        there are several processes, each plays whole groups, and all get every episode.
         """
-        episodes: list[Episode] = []
-        for start in range(0, len(tasks), self.parallel):
-            wave = enumerate(tasks[start : start + self.parallel], start)
+        groups = [list(group) for _, group in groupby(enumerate(tasks), lambda pair: pair[1].key)]
+        own, episodes = [pair for group in team.share(groups) for pair in group], list[Episode]()
+        for start in range(0, len(own), self.parallel):
+            wave = own[start : start + self.parallel]
             seats = [_Seat(Episode(task), random.Random(f"{seed}/{index}")) for index, task in wave]
             recent = [turn.malformed for episode in episodes[-RECENT:] for turn in episode.turns]
             _Wave(self, watch).play(seats, policy, sum(recent) > SLOPPY * len(recent) if recent else remind)
             episodes += [seat.episode for seat in seats]
         if policy and self.grader:
             episodes = self.grader.graded(episodes)
-        return self._scored(episodes, seed) if policy and self.recipe.has_score else episodes
+        if policy and episodes and self.recipe.has_score:
+            episodes = self._scored(episodes, seed, own[0][0])
+        return team.gather(episodes)
 
-    def _scored(self, episodes: Sequence[Episode], seed: str) -> list[Episode]:
-        seats = [_Seat(episode, random.Random(f"{seed}/score/{index}")) for index, episode in enumerate(episodes)]
+    def _scored(self, episodes: Sequence[Episode], seed: str, first: int) -> list[Episode]:
+        seats = [
+            _Seat(episode, random.Random(f"{seed}/score/{index}")) for index, episode in enumerate(episodes, first)
+        ]
         finished = (seat for seat in seats if seat.episode.outcome != "unavailable")
         groups = [list(group) for _, group in groupby(finished, lambda seat: seat.episode.task.key)]
         for start in range(0, len(groups), self.parallel):

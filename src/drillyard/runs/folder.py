@@ -15,6 +15,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 from sqlalchemy import URL
 
+from drillyard import team
 from drillyard.errors import InputError
 from drillyard.records import is_served
 from drillyard.runs import config
@@ -60,6 +61,9 @@ class Run:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Keep other writers out, and keep the log, with the traceback of whatever ends the work."""
+        if not team.leads():
+            yield
+            return
         try:
             lock = FileLock(self.path / ".lock", blocking=False).acquire()
         except Timeout:
@@ -147,6 +151,12 @@ def require_free(path: Path) -> None:
         raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")
     if not (parent := next(folder for folder in path.resolve().parents if folder.exists())).is_dir():
         raise InputError(f"{path} cannot be made, because {parent} is a file. Choose another --out.")
+
+
+def free_place(out: str | None, name: str) -> Path:
+    """For a new run: `out`, or else a new folder that is named for the environment or the data."""
+    require_free(path := Path(os.path.expanduser(out)) if out else fresh_path(name))
+    return path
 
 
 def fresh_path(env: str) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 from drillyard.views import tuning, words
 
 SETTINGS = ["algorithm", "steps", "warm_start", "tasks_per_step", "group_size", "batch_size", "learning_rate"]
-SETTINGS += ["temperature", "kl", "full", "lora_rank", "precision", "thinking", "seed"]
+SETTINGS += ["temperature", "kl", "full", "lora_rank", "precision", "quantize", "thinking", "seed"]
 Figures = Mapping[str, Any]
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from drillyard import team
 from drillyard.records import Episode
 from drillyard.views import words
 from drillyard.views.transcript import printable, transcript
@@ -23,7 +24,9 @@ class Terminal:
     def __init__(self, quiet: bool = False) -> None:
         """When it is `quiet`, it shows only alerts."""
         self._quiet = quiet
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            stderr=True, quiet=not team.leads(), markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         self._progress = Progress(
             "{task.description}",
             BarColumn(),
@@ -58,7 +61,7 @@ class Terminal:
     def evaluating(self, phase: str, episodes: int) -> Callable[[Episode], None]:
         """Returns what to call with each episode as it advances."""
         self.training(words.PHASES.get(phase, phase), episodes)
-        return lambda episode: self._progress.advance(self._bar, episode.outcome is not None)
+        return lambda episode: self._progress.advance(self._bar, team.size() * bool(episode.outcome))
 
     def evaluation(self, phase: str, figures: Mapping[str, Any]) -> None:
         self.say(f"{words.PHASES[phase]}: {words.evaluation(figures)}", "bold")

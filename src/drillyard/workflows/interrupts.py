@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from drillyard import team
 from drillyard.runs.folder import Run
 
 
@@ -35,4 +36,6 @@ def stopped(run: Run, step: int) -> KeyboardInterrupt:
     """The interrupt that says how to go on from the checkpoint of `step`."""
     command = shlex.join(["drillyard", "resume", str(run.path)])
     how = "the same call and resume=True" if run.verb == "fit" else command
+    if not team.leads():  # it has saved nothing
+        return KeyboardInterrupt()
     return KeyboardInterrupt(f"Stopped and saved at step {step}. Continue with: {how}")

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 from torch import Tensor
 
+from drillyard import team
 from drillyard.machine import Stopwatch
 from drillyard.optimize.best import Best
 from drillyard.optimize.gradients import Monitor
@@ -21,12 +22,12 @@ Weights = Mapping[str, Tensor]
 
 
 class Ledger:
-    """Starts from the run's last checkpoint, where it has one. With no run, nothing is written."""
+    """Starts from the run's last checkpoint, where it has one. Only the first process of a run writes."""
 
     def __init__(self, run: Run | None, options: StepOptions, watch: Stopwatch) -> None:
-        self._run, self._options, self._watch = run, options, watch
+        self._run, self._options, self._watch = run if team.leads() else None, options, watch
         self.monitor, self.best = Monitor(), Best()
-        self._checkpoint = checkpoint = checkpoints.latest(run.checkpoints) if run else None
+        self._checkpoint = checkpoint = team.led(lambda: checkpoints.latest(run.checkpoints)) if run else None
         self.step = self.saved = checkpoint.step if checkpoint else 0
         if checkpoint and "monitor" in checkpoint.state:
             self.monitor.restore(checkpoint.state["monitor"])
@@ -41,7 +42,7 @@ class Ledger:
     @contextmanager
     def open(self) -> Iterator[None]:
         """Lines can be added within. Those of steps that the checkpoint has not seen are forgotten."""
-        self.lines = self._run.rewind_metrics(self.step) if self._run else []
+        self.lines = team.led(lambda: self._run.rewind_metrics(self.step) if self._run else [])
         with tracking(self._run, self._options, self.step) if self._run else nullcontext() as self._track:
             yield
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from drillyard import team
 from drillyard.learners.credit import centred
 from drillyard.learners.memory import Memory
 from drillyard.machine import Stopwatch, find_device
@@ -68,7 +69,8 @@ class MemoryLearner:
     def finish(self, folder: Path) -> None:
         agent = self.model.network.chat.agent if self.model.network else None
         saved = {"model": self.model.source, "agent": agent, "memory": asdict(self.memory)}
-        write_text(folder / MEMORY, json.dumps(saved, indent=1) + "\n")
+        if team.leads():
+            write_text(folder / MEMORY, json.dumps(saved, indent=1) + "\n")
 
     def _policy(self, sampling: Sampling, pattern: bool) -> Policy:
         return self.memory.helping(self.model.bare(sampling, pattern))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from drillyard import team
 from drillyard.errors import InputError, unknown
 from drillyard.options import StepOptions, Strict, TrainOptions
 from drillyard.runs import config
@@ -19,7 +20,8 @@ Layer = Mapping[str, Any]
 def layers_of(given: Layer) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the file that `config` names says, and the other keywords."""
     given = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in given.items()}
-    return config.read(Path(os.path.expanduser(path))) if (path := given.pop("config", None)) else {}, given
+    path = given.pop("config", None)
+    return team.led(lambda: config.read(Path(os.path.expanduser(path)))) if path else {}, given
 
 
 def settle(kind: type[O], given: Layer) -> O:
@@ -58,6 +60,11 @@ def merge(kind: type[Strict], layers: Sequence[Layer]) -> dict[str, Any]:
             layer[key] = layer[key].lower() if isinstance(layer[key], str) else layer[key]
         values |= layer
     return values
+
+
+def shared_options(options: Strict) -> dict[str, float]:
+    """The numbers, which all processes of a run must agree on. Paths and memory may differ from machine to machine."""
+    return {name: value for name, value in options if isinstance(value, int | float) and name != "memory"}
 
 
 def check_step(options: StepOptions, validates: bool) -> None:

@@ -3,39 +3,42 @@
 import hashlib
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from drillyard import team
 from drillyard.data.conversations import Corpus, read_corpus
 from drillyard.data.sources import find_sources, lasting_name
 from drillyard.errors import InputError
 from drillyard.options import SftOptions
-from drillyard.runs.folder import Run, fresh_path, require_free, weights_source
+from drillyard.runs.folder import Run, free_place, weights_source
 from drillyard.runs.manner import Manner
 from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.push import require_login
-from drillyard.workflows.settings import build, check_step, layers_of
+from drillyard.workflows.settings import build, check_step, layers_of, shared_options
 
 
+@team.joined()
 def sft(data: str | os.PathLike[str] | None = None, **given: Any) -> Figures:
     """Fine-tune a model on conversations, and return the run's report. The keywords are the flags of `sft`."""
     data, options = _prepare(data, given)
-    name = Path(data).stem
-    out = Path(os.path.expanduser(options.out)) if options.out else fresh_path(name)
-    if not options.dry_run:
-        require_free(out)
+    out = None if options.dry_run else team.led(partial(free_place, options.out, Path(data).stem))
     if options.push:
-        require_login(options.push)
+        team.led(partial(require_login, options.push))
     corpus = _read(data, options)
     fingerprint = _fingerprint(corpus)
+    team.require_same("data or options", (fingerprint, shared_options(options)))
 
     from drillyard.workflows.tuner import Tuner  # torch takes seconds to import
 
     tuner = Tuner(corpus, options)
-    if options.dry_run:
+    if not out:
         return tuner.preview()
     tuner.load()
-    run = Run.create(out, "sft", {"data": lasting_name(data)} | tuner.settings(), {"data": fingerprint})
+    run = team.led(
+        partial(Run.create, out, "sft", {"data": lasting_name(data)} | tuner.settings(), {"data": fingerprint})
+    )
     with run.writing():
         return tuner.train(run)
 

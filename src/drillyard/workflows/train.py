@@ -2,16 +2,18 @@
 
 import math
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from drillyard import team
 from drillyard.errors import InputError, TooLong, unknown
 from drillyard.learners.algorithms import ALGORITHMS, Algorithm, find_algorithm
 from drillyard.learners.credit import Rule
 from drillyard.options import TrainOptions
 from drillyard.records import Episode, Row
 from drillyard.runs import config
-from drillyard.runs.folder import Run, fresh_path, model_source, require_free, run_behind, weights_source
+from drillyard.runs.folder import Run, free_place, model_source, run_behind, weights_source
 from drillyard.runs.manner import Manner
 from drillyard.runs.store import lasting_url
 from drillyard.verdict.alerts import KINDS
@@ -20,7 +22,7 @@ from drillyard.workflows.evaluate import resume_evaluation
 from drillyard.workflows.players import with_players
 from drillyard.workflows.push import require_login
 from drillyard.workflows.rehearsal import rehearse
-from drillyard.workflows.settings import check_step
+from drillyard.workflows.settings import check_step, shared_options
 from drillyard.workflows.setup import EnvLike, Setting, prepare
 from drillyard.workflows.sft import resume_sft
 
@@ -31,15 +33,15 @@ if TYPE_CHECKING:
 WARM_START = 10  # steps, where the environment has an expert and no default of its own
 
 
+@team.joined()
 def train(env: EnvLike | None = None, **given: Any) -> Figures:
     """Train a model on an environment, and return the run's report. The keywords are the flags of `train`."""
     setting, options, algorithm = _prepare(env, given)
     recipe = setting.arena.recipe
-    out = Path(os.path.expanduser(options.out)) if options.out else fresh_path(recipe.name)
-    require_free(out)
+    out = team.led(partial(free_place, options.out, recipe.name))
     options = _settle(options, setting, algorithm)
     if options.push:
-        require_login(options.push)
+        team.led(partial(require_login, options.push))
     rehearsal = rehearse(setting, options, expert=bool(options.warm_start))
 
     from drillyard.workflows.trainer import Trainer  # torch takes seconds to import
@@ -52,13 +54,14 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
         if network := learner.model.network:
             _require_fit(network.chat, episode, options)
     more = {"data": setting.rows.fingerprint} if setting.rows else {}
-    run = Run.create(out, "train", {"env": recipe.name} | learner.settings(), more)
+    run = team.led(lambda: Run.create(out, "train", {"env": recipe.name} | learner.settings(), more))
     earlier, own = run_behind(options.model), setting.rows.splits["train"] if setting.rows else ()
-    run.save_taught({row.key for row in own} | (earlier.taught() if earlier else set()))
+    team.led(lambda: run.save_taught({row.key for row in own} | (earlier.taught() if earlier else set())))
     with run.writing():
         return Trainer(run, setting, options, algorithm, learner).train()
 
 
+@team.joined()
 def resume(
     run: str | os.PathLike[str],
     steps: int | None = None,
@@ -76,11 +79,13 @@ def resume(
 
     The keywords give again what the run folder could not keep: a class or function with no file, a secret, an object.
     """
-    folder = Run(Path(os.path.expanduser(run)))
+    folder = team.led(lambda: Run(Path(os.path.expanduser(run))))
     functions = {"player": player, "reward": reward, "solved": solved, "tool": tool}
     if folder.verb == "fit":
         raise InputError(f"{run} was made by fit, which needs your module and data. Call it again with resume=True.")
     if folder.verb == "eval":
+        if team.size() > 1:
+            raise InputError("An evaluation runs in one process. Resume it without torchrun.")
         if steps or store:
             raise InputError(f"{run} holds an evaluation, which has no steps and no other store.")
         return resume_evaluation(folder, env, env_options=env_options, **functions)
@@ -90,7 +95,7 @@ def resume(
                 raise InputError(f"{run} was made by sft, which has no environment and no store. Give only --steps.")
             return resume_sft(folder, steps)
         given = {"config": folder.path / "config.toml", "steps": steps, "env_options": env_options, "store": store}
-        _require_unchanged(folder.config().get("env_options", {}), env_options or {})
+        _require_unchanged(team.led(folder.config).get("env_options", {}), env_options or {})
         setting, options, found = _prepare(env, given | {"algorithm": algorithm} | functions)
         if setting.rows and setting.rows.fingerprint != folder.about.get("data"):
             raise InputError(
@@ -101,7 +106,7 @@ def resume(
 
         learner = _learner(setting, options, found)
         trainer = Trainer(folder, with_players(setting, options, learner.model), options, found, learner)
-        folder.save_config({"env": setting.arena.recipe.name} | learner.settings())
+        team.led(lambda: folder.save_config({"env": setting.arena.recipe.name} | learner.settings()))
         return trainer.train()
 
 
@@ -119,6 +124,8 @@ def _learner(setting: Setting, options: TrainOptions, algorithm: Algorithm) -> "
 def _prepare(env: EnvLike | None, given: dict[str, Any]) -> tuple[Setting, TrainOptions, Algorithm]:
     rule = given.get("algorithm") if callable(given.get("algorithm")) else None
     setting, options = prepare(TrainOptions, env, given | ({"algorithm": find_algorithm(rule)[0]} if rule else {}))
+    team.require_same("options", shared_options(options))
+    team.require_same("rows", setting.rows and setting.rows.fingerprint)
     name, algorithm = find_algorithm(rule or options.algorithm, options.discount)
     if options.group_size < 2 and name in ALGORITHMS and algorithm.rule and not algorithm.imitates:
         raise InputError(f"{name} compares the episodes of a task, so --group-size must be 2 or more.")
@@ -164,7 +171,7 @@ def _settle(options: TrainOptions, setting: Setting, algorithm: Algorithm) -> Tr
         raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
     places: dict[str, Any] = {
         "model": (model_source if algorithm.remembers else weights_source)(options.model),
-        "store": options.store and lasting_url(options.store),
+        "store": options.store and team.led(partial(lasting_url, options.store)),
         "out": None,
         "thinking": options.thinking or Manner.read(Path(model_source(options.model))).thinking,
     }

@@ -5,10 +5,11 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from drillyard import team
 from drillyard.errors import InputError
 from drillyard.learners.algorithms import Algorithm
 from drillyard.learners.credit import group_mean
@@ -22,6 +23,7 @@ from drillyard.rollout.tasks import Curriculum, draw_tasks
 from drillyard.runs.checkpoints import Checkpoint
 from drillyard.runs.folder import Run
 from drillyard.runs.manner import Manner
+from drillyard.runs.store import Store
 from drillyard.verdict.alerts import alerts
 from drillyard.verdict.evaluation import Figures, gain, outage, played, progress, summarize
 from drillyard.verdict.signs import signs_of
@@ -84,7 +86,7 @@ class Trainer:
         self.run, self.setting, self.options, self.algorithm, self.learner = run, setting, options, algorithm, learner
         self.warm = options.warm_start or 0
         self.total = self.warm + options.steps
-        self.watch, self.store, self.terminal = learner.watch, run.store(options.store), Terminal()
+        self.watch, self.terminal = learner.watch, Terminal()
         by_reward = options.promote_on == "reward"
         opened = 1 if setting.knows_success or by_reward else len(setting.levels)
         self.curriculum = Curriculum(setting.levels, options.promote_at, options.promote_window, by_reward, opened)
@@ -99,8 +101,13 @@ class Trainer:
             self.tests = replace(setting.arena, players={**setting.arena.players, **rivals})
         self.ledger = Ledger(run, options, self.watch)
         self._restore()
-        self.store.drop_after(self.step)
+        team.led(lambda: self.store.drop_after(self.step))
         self.alerts: list[Figures] = []
+
+    @cached_property
+    def store(self) -> Store:
+        """Only the first process has it."""
+        return self.run.store(self.options.store)
 
     @property
     def step(self) -> int:
@@ -119,13 +126,16 @@ class Trainer:
             plays["after"] = self._evaluate("after")
             if self.learner.model.network and any(turn.pattern for episode in plays["after"] for turn in episode.turns):
                 plays["without_pattern"] = self._evaluate("without_pattern", pattern=False)
-            trained = [entry for entry in self.store.entries() if entry.phase == "reward"]
-            report = self._report(plays) | {"training": progress(trained, self.setting.knows_success)}
-            write_curves(self.run.path, report, self.ledger.lines, [entry.reward for entry in trained])
-            wanted = [entry for entry in trained if entry.number in self.options.transcripts]
-            episodes = {entry.number: episode for entry, episode in zip(wanted, self.store.read(wanted), strict=True)}
-            write_transcripts(self.run.path, {number: episodes.get(number) for number in self.options.transcripts})
-            return conclude(self.run, report, Manner.of(self.run, self.store), self.store)
+            return team.led(lambda: self._conclude(plays))
+
+    def _conclude(self, plays: dict[str, list[Episode]]) -> Figures:
+        trained = [entry for entry in self.store.entries() if entry.phase == "reward"]
+        report = self._report(plays) | {"training": progress(trained, self.setting.knows_success)}
+        write_curves(self.run.path, report, self.ledger.lines, [entry.reward for entry in trained])
+        wanted = [entry for entry in trained if entry.number in self.options.transcripts]
+        episodes = {entry.number: episode for entry, episode in zip(wanted, self.store.read(wanted), strict=True)}
+        write_transcripts(self.run.path, {number: episodes.get(number) for number in self.options.transcripts})
+        return conclude(self.run, report, Manner.of(self.run, self.store), self.store)
 
     def _advance(self, until: int) -> None:
         self.terminal.training("imitating" if until == self.warm else "learning from rewards", until - self.step)
@@ -221,10 +231,14 @@ class Trainer:
         line |= {"levels": {level: part["success"] for level, part in figures["levels"].items()}} | learned
         earlier = sum(past["episodes"] + past["unavailable"] for past in self.ledger.lines if past["phase"] == phase)
         line["signs"] = signs_of(episodes, earlier + 1) | learned.get("signs", {})
-        self.store.add(phase, self.step + 1, episodes)
+        self._keep(phase, self.step + 1, episodes)
         self.ledger.add(line)
         self._monitor()
         self.terminal.step(self.ledger.lines, self.total, kept[-1], self.alerts, logged)
+
+    def _keep(self, phase: str, step: int, episodes: Sequence[Episode]) -> None:
+        if team.leads():
+            self.store.add(phase, step, episodes)
 
     def _monitor(self) -> None:
         self.alerts = alerts(self.ledger.lines) + self.ledger.monitor.alerts
@@ -232,7 +246,7 @@ class Trainer:
     def _validate(self, learned: Figures) -> tuple[float, Figures]:
         """The tasks are never the verdict's, even on the same split."""
         episodes = self._play("validation", f"{self.options.seed}/choice", lambda episode: None)
-        self.store.add("validation", self.step + 1, episodes)
+        self._keep("validation", self.step + 1, episodes)
         whole = summarize(episodes, self.setting.knows_success)
         figures = {key: whole[key] for key in ("success", "reward")}
         learned["signs"] = {"validation": {"levels": whole["levels"]}}
@@ -244,12 +258,12 @@ class Trainer:
         options, step = self.options, {"before": 0, "warm": self.warm}.get(phase, self.step)
         if not options.eval_episodes:
             return []
-        if not (episodes := self.store.get(phase, step)):
+        if not (episodes := team.led(lambda: self.store.get(phase, step))):
             if step != self.step:
                 raise InputError(f"The '{phase}' evaluation is missing from the episode store. Restore the store.")
             watch = self.terminal.evaluating(phase, options.eval_episodes)
             episodes = self._play(options.split, str(options.seed), watch, pattern)
-            self.store.add(phase, step, episodes)
+            self._keep(phase, step, episodes)
             self.watch.lap("evaluation")
         self.terminal.evaluation(phase, summarize(episodes, self.setting.knows_success))
         return episodes

@@ -4,13 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from drillyard import team
 from drillyard.data.conversations import Corpus
 from drillyard.errors import InputError
 from drillyard.learners.examples import ALL, Examples
 from drillyard.model.loading import load_chat, load_network, settings_of
 from drillyard.optimize.optimizer import Optimizer
 from drillyard.options import SftOptions
-from drillyard.runs.files import replacing, write_text
+from drillyard.runs.files import write_text
 from drillyard.runs.folder import Run
 from drillyard.runs.manner import Manner, common
 from drillyard.verdict.evaluation import Figures
@@ -23,6 +24,7 @@ from drillyard.workflows.ending import conclude
 from drillyard.workflows.interrupts import stopped
 from drillyard.workflows.ledger import Ledger
 from drillyard.workflows.sft_lesson import SftLesson, steps_of
+from drillyard.workflows.weights import save_weights
 
 
 class Tuner:
@@ -74,13 +76,12 @@ class Tuner:
                 terminal.training("marking held-out rows", None)
                 before = self._before(run, lesson)
                 network.watch.lap("evaluation")
-                optimizer = Optimizer(network.trainable, options, self.steps, ledger.monitor)
+                optimizer = Optimizer(network.trainable, options, self.steps, ledger.monitor, scaler=network.scaler)
                 course = Course(lesson, optimizer, ledger, options, self.steps, run)
-                if settings:
+                if settings and team.leads():
                     run.save_config(settings)
                 summary = course.teach(terminal)
-                with replacing(run.path / ("model" if options.full else "adapter")) as draft:
-                    network.save(draft)
+                save_weights(network, run.path, options.full)
                 terminal.training("marking held-out rows", None)
                 after, swapped = lesson.marks(test), lesson.marks(lesson.swapped(test))
             except KeyboardInterrupt:
@@ -97,11 +98,12 @@ class Tuner:
             "swapped": summarize(swapped) if swapped else None,
             "swapped_change": change(after, swapped) if swapped else None,
         }
-        write_loss_curve(run.path, report, ledger.lines)
-        return conclude(run, report, self.manner)
+        team.led(lambda: write_loss_curve(run.path, report, ledger.lines))
+        return team.led(lambda: conclude(run, report, self.manner))
 
     def _before(self, run: Run, lesson: SftLesson) -> list[Mark]:
         """Kept with the run, so that a resume does not pay for it again."""
-        if not (path := run.path / "before.json").exists():
-            write_text(path, json.dumps(lesson.marks(self.examples.splits["test"])))
-        return [Mark(*mark) for mark in json.loads(path.read_bytes())]
+        if not team.led((path := run.path / "before.json").exists):
+            marks = lesson.marks(self.examples.splits["test"])
+            team.led(lambda: write_text(path, json.dumps(marks)))
+        return [Mark(*mark) for mark in json.loads(team.led(path.read_bytes))]

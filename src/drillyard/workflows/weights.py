@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from drillyard import team
 from drillyard.learners.algorithms import Algorithm
 from drillyard.learners.imitation import imitate
 from drillyard.learners.reinforce import learn
 from drillyard.model.loading import load_player, settings_of
+from drillyard.model.network import Network
 from drillyard.model.sampler import Sampler
 from drillyard.optimize.optimizer import Optimizer
 from drillyard.options import TrainOptions
@@ -25,6 +27,12 @@ from drillyard.workflows.ledger import Ledger
 from drillyard.workflows.models import local_model
 
 COOLING = 3  # the last imitation steps, over which the learning rate falls
+
+
+def save_weights(network: Network, folder: Path, full: bool) -> None:
+    if team.leads():
+        with replacing(folder / ("model" if full else "adapter")) as draft:
+            network.save(draft)
 
 
 class WeightLearner:
@@ -97,8 +105,7 @@ class WeightLearner:
 
     def finish(self, folder: Path) -> None:
         self.network.assign(self.ledger.best.weights or self.average or self.network.weights())
-        with replacing(folder / ("model" if self.options.full else "adapter")) as draft:
-            self.network.save(draft)
+        save_weights(self.network, folder, self.options.full)
 
     def _policy(self, sampling: Sampling, pattern: bool = True) -> Policy:
         return LocalPolicy(self.sampler, sampling, pattern)
@@ -113,8 +120,14 @@ class WeightLearner:
         """Each phase has its own: the moments of imitation say nothing about the gradients of rewards."""
         options, weights, monitor = self.options, self.network.trainable, self.ledger.monitor
         if not imitating:
-            return Optimizer(weights, options, options.steps * options.epochs * options.minibatches, monitor)
+            return Optimizer(
+                weights,
+                options,
+                options.steps * options.epochs * options.minibatches,
+                monitor,
+                scaler=self.network.scaler,
+            )
         # Imitation cools down, so as not to end on its last batch's bias.
         cooling = partial(LambdaLR, lr_lambda=lambda done: min((done + 1) / 2, 1, (self.warm - done) / COOLING))
         options = options.model_copy(update={"learning_rate": options.warm_learning_rate, "warmup": 0})
-        return Optimizer(weights, options, self.warm, monitor, schedule=cooling)
+        return Optimizer(weights, options, self.warm, monitor, schedule=cooling, scaler=self.network.scaler)
