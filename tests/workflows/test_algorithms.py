@@ -77,7 +77,7 @@ def test_a_rule_without_a_file_is_given_again_on_resume(quick):
         return [episode.reward for episode in group]
 
     drillyard.train("toys:Echo", **quick, algorithm=rule)
-    with pytest.raises(InputError, match="algorithm=rule"):
+    with pytest.raises(InputError, match="algorithm=function"):
         drillyard.resume(quick["out"], steps=5)
     assert drillyard.resume(quick["out"], steps=5, algorithm=rule)["steps"] == 5
 

@@ -89,7 +89,7 @@ def test_training_changes_neither_base_nor_another_model_but_self_follows(quick,
     replies = {}
     for name, choice in {"base": "base", "model": quick["model"], "self": "self"}.items():
         drillyard.train(Gossip, **options | {"out": tmp_path / name}, player={"npc": choice})
-        replies[name] = [said(tmp_path / name, "before", 0), said(tmp_path / name, "after", 6)]
+        replies[name] = [said(tmp_path / name, "before", 0), said(tmp_path / name, "reward", 6)]
     assert replies["base"] == replies["model"] == [replies["self"][0]] * 2
     assert replies["self"][0] != replies["self"][1]
     assert untimed(tmp_path / "base") == untimed(tmp_path / "model")

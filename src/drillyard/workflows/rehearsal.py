@@ -38,7 +38,8 @@ def rehearse(setting: Setting, options: Options, expert: bool = False) -> list[E
 def with_ids(policy: Policy) -> Policy:
     """Its bytes stand in for a reply's token ids, for reward functions that count them."""
     return lambda views: [
-        replace(reply, draws=tuple(map(plain_draw, reply.text.encode(errors="replace")))) for reply in policy(views)
+        replace(reply, draws=tuple(map(plain_draw, reply.text.encode(errors="replace") + b"\0")))
+        for reply in policy(views)
     ]
 
 
