@@ -47,7 +47,7 @@ def breaches(shell: Shell) -> list[str]:
     with (
         tempfile.TemporaryDirectory() as folder,
         socket.create_server(("127.0.0.1", 0)) as listener,
-        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bystander,
+        subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bystander,
     ):
         # Open to everybody, so that only the sandbox stands in the way.
         Path(folder).chmod(0o777)
