@@ -24,6 +24,7 @@ const reward = (play) => (play.reward === null ? "" : `, reward ${+play.reward.t
 function show(item) {
   list.querySelector("[aria-current]")?.removeAttribute("aria-current");
   item.button.setAttribute("aria-current", "true");
+  list.scrollTop += Math.max(item.button.getBoundingClientRect().bottom - list.getBoundingClientRect().bottom, 0);
   const message = ([role, text, note]) => make("pre", role, text, note ? make("small", "", note) : "");
   const title = (play) => make("h3", "", `${play.phase} ${play.number}: `, outcome(play), reward(play));
   detail.replaceChildren(...item.plays.map((play) => make("article", "card", title(play), ...play.messages.map(message))));
