@@ -62,7 +62,7 @@ class Quitting(Plain):
 class Padding(Plain):
     """Length is paid for."""
 
-    system, action_pattern = "Pick doors, as in 2413.", "[1-4]{1,4}"
+    system, action_pattern = "Type a number with the digits 1 to 4.", "[1-4]{1,4}"
 
     def pay(self, action, solved):
         return {"right": float(solved), "detail": 0.6 * len(action)}

@@ -46,7 +46,8 @@ def test_the_examples_run(page, model, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!https:)(.*?)\)", page.read_text())):
-        assert (file := page.parent / (target or page.name)).exists()
+        file = page.parent / (target or page.name)
+        assert file.exists()
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub("[:,?]", "", heading).lower().replace(" ", "-") for heading in headings]
 

@@ -16,7 +16,10 @@ def find_device(name: str) -> torch.device:
     """Under `torchrun`, each process has a GPU of its own."""
     if name == "auto":
         name = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")).type
-    name = f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
+    if name.startswith("cuda") and (local := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
+        if name != "cuda" or local > torch.cuda.device_count():
+            raise InputError("Each process needs a GPU of its own. Start no more than there are, with --device auto.")
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         torch.ones(1, device=name).tolist()
     except (RuntimeError, AssertionError, ImportError) as error:  # each back end reports its absence in its own way

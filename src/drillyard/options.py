@@ -165,7 +165,7 @@ class PlayOptions(Options):
 
 class CheckOptions(Options):
     policy: str | None = _option(None, f"also see whether this model gets a signal to learn from: {MODELS}")
-    tasks: int = _option(8, "of each level, for each strategy", ge=2, le=10_000)
+    tasks: int = _option(12, "for each strategy, and at least three of each level", ge=2, le=10_000)
     temperature: float = _option(1.0, "at which that model samples", gt=0)
     pattern: bool = _option(True, "keep its sampling to the action pattern")
 

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import timedelta
 from itertools import accumulate, groupby, pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 BUCKET = 2**24  # gradient values in one exchange
+PATIENCE = timedelta(hours=4)  # for a slow process. A dead one is noticed at once, by its closed connection
 _PLACE: ContextVar[tuple[int, int]] = ContextVar("place", default=(0, 1))  # rank, and how many there are
 
 
@@ -43,7 +45,8 @@ def joined() -> Iterator[None]:
         from torch import distributed
 
         if not distributed.is_initialized():
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+            distributed.init_process_group(backend, timeout=PATIENCE)
             atexit.register(distributed.destroy_process_group)
     with _placed(launched()):
         yield
@@ -99,9 +102,9 @@ def sum_gradients(parameters: Sequence["nn.Parameter"]) -> None:
         for _, members in groupby(zip(chosen, ends, strict=True), lambda pair: pair[1] // BUCKET):
             bucket = [parameter for parameter, _ in members]
             flat = torch.cat([(torch.zeros_like(own) if own.grad is None else own.grad).flatten() for own in bucket])
-            distributed.all_reduce(flat)
+            distributed.all_reduce(flat := flat if flat.is_cuda else flat.cpu())  # gloo cannot reach Apple's GPU
             for own, part in zip(bucket, flat.split([own.numel() for own in bucket]), strict=True):
-                own.grad = part.view_as(own)
+                own.grad = part.view_as(own).to(own.device)
 
 
 @contextmanager
@@ -115,11 +118,13 @@ def _placed(place: tuple[int, int]) -> Iterator[None]:
 
 @contextmanager
 def _talking() -> Iterator[Any]:
-    from torch import distributed
+    from torch import OutOfMemoryError, distributed
 
     try:
         yield distributed
+    except OutOfMemoryError:
+        raise
     except RuntimeError as error:
         raise DrillyardError(
-            f"Another process has stopped. Mend that, and start them all with `resume`. {summary(error)[:200]}"
+            f"Another process has stopped, or cannot be reached. Start them all with `resume`. {summary(error)[:200]}"
         ) from error

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 from servers import running, running_ollama, serving
-from toys import GUESS
+from tiny import save_tiny
+from toys import GUESS, write_rows
 
 import drillyard
 from drillyard import InputError
@@ -140,3 +141,32 @@ def test_we_train_against_openenvs_server(capacity, quick, tmp_path):
         report = drillyard.train(url, **quick | {"steps": 15})
     assert report["after"]["success"] is None and "unavailable" not in report["training"]["outcomes"]
     assert report["training"]["last_reward"] > report["training"]["first_reward"]
+
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("llama", {"rope_parameters": LLAMA3}), ("qwen2", {}), ("qwen3", {"head_dim": 32})]
+)
+def test_each_architectures_gguf_answers_as_its_run_does(family, changes, tmp_path):
+    base = save_tiny(tmp_path / "base", family, hidden_size=64, **changes)
+    rows = [
+        {"agent": "ops", "system": 'Be {{ "brief" }}.', "prompt": f"Say {n}", "completion": f"It is {n}."}
+        for n in range(40)
+    ]
+    drillyard.sft(
+        write_rows(tmp_path / "rows.jsonl", rows), model=base, steps=60, learning_rate=0.01, out=tmp_path / "run"
+    )
+    drillyard.export(tmp_path / "run", format="ollama", dtype="float32", out=tmp_path / "out")
+
+    def answers(model):
+        speaker = drillyard.load(model, max_new_tokens=8, precision="float32")
+        return [speaker.reply(f"Say {n}")["content"] for n in range(12)]
+
+    with (
+        running_ollama(tmp_path, tiny=tmp_path / "out") as url,
+        running(["llama-server", "-m", tmp_path / "out/model.gguf", "--port", "{port}"], "/health") as other,
+    ):
+        assert answers(tmp_path / "run") == answers(f"ollama:tiny@{url}") == answers(f"openai:tiny@{other}")

@@ -155,3 +155,10 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(model, t
     monkeypatch.setattr(sizing, "room_on", lambda device: 6e9)
     with pytest.raises(InputError, match=r"weights take 6\.4 and their training 0\.5.*pass --quantize nf4"):
         load(folder, "bfloat16", lora_rank=16)
+
+
+def test_dropout_reaches_an_adapter_on_four_bits(tmp_path):
+    network = stir(load(save_tiny(tmp_path, hidden_size=64, intermediate_size=128), lora_rank=2, quantize="nf4"))
+    with network.dropout(0.5, 0):
+        dropped = score(network, random_tree(1), 1.0)
+    assert not torch.allclose(dropped, score(network, random_tree(1), 1.0))

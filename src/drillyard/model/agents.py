@@ -60,4 +60,4 @@ def make_room(model: Any, size: int, new: list[int]) -> None:
     if new:
         weight = model.get_input_embeddings().weight
         spread, mean = torch.std_mean(weight[: min(new) : 8].float(), 0)
-        weight[new] = (mean + spread * torch.randn(len(new), len(mean))).to(weight.dtype)
+        weight[new] = (mean + spread * torch.randn(len(new), len(mean)).to(mean.device)).to(weight.dtype)

@@ -133,9 +133,17 @@ class _Attention(torch.autograd.Function):
         incoming = gradients[0].permute(1, 2, 0, 3).split(plan.query_counts, 2)
         to_queries, to_keys, to_values = [], [], []
         for (q, k, v, mask), gradient in zip(_blocks_of(plan, query, key, value, masks), incoming, strict=True):
-            shape = q.shape
-            q, gradient = q.flatten(1, 2) * scale, gradient.flatten(1, 2)  # the heads that share keys, stacked
-            weights = (q @ k.mT).unflatten(1, shape[1:3]).add_(mask).flatten(1, 2).softmax(2)
+            shape, exact = q.shape, q.flatten(1, 2)  # the heads that share keys, stacked
+            q, gradient = exact * scale, gradient.flatten(1, 2)
+            # The forward pass has its scores in float32, and large ones rounded to 16 bits would give other weights.
+            weights = (
+                ((exact.float() * scale) @ k.float().mT)
+                .unflatten(1, shape[1:3])
+                .add_(mask)
+                .flatten(1, 2)
+                .softmax(2)
+                .to(q.dtype)
+            )
             to_scores = torch._softmax_backward_data(gradient @ v.mT, weights, 2, weights.dtype)
             to_queries.append((to_scores @ k).view(shape))
             to_keys.append(to_scores.mT @ q)

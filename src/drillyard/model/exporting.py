@@ -1,9 +1,11 @@
 """A trained model in the formats that other programs read. Each is loaded again, and held to the model."""
 
 import copy
+import io
 import json
 import shutil
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -151,4 +153,5 @@ class Exporter:
             config = AutoConfig.from_pretrained(folder, gguf_file=GGUF)
             for name in self._config.to_dict().keys() & {"rope_parameters", "head_dim"}:  # its reader passes over these
                 setattr(config, name, getattr(self._config, name))
-            return AutoModelForCausalLM.from_pretrained(folder, gguf_file=GGUF, config=config, dtype=torch.float32)
+            with redirect_stderr(io.StringIO()):  # its progress bar has no switch
+                return AutoModelForCausalLM.from_pretrained(folder, gguf_file=GGUF, config=config, dtype=torch.float32)

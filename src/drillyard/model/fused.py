@@ -39,7 +39,8 @@ class Paths:
         return output
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
-        keys, values = key.index_select(0, self._nodes), value.index_select(0, self._nodes)
+        wide = torch.float32 if torch.is_grad_enabled() else key.dtype  # many branches' gradients add up in a node
+        keys, values = (rows.to(wide).index_select(0, self._nodes).to(rows.dtype) for rows in (key, value))
         seen = (window - 1 if window else -1, 0)
         output = varlen_attn(
             query.contiguous(), keys, values, self._starts[0], self._starts[1], self._longest[0], self._longest[1],

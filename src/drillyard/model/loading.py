@@ -10,6 +10,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from drillyard import team
 from drillyard.errors import InputError, unknown
 from drillyard.machine import find_device
 from drillyard.model import adapters, agents
@@ -82,6 +83,8 @@ def settings_of(options: TuningOptions, network: Network) -> dict[str, Any]:
 
 def load_network(source: str, options: ModelOptions, chat: Chat) -> Network:
     model, tuning = load_model(source, options, chat), options if isinstance(options, TuningOptions) else None
+    if tuning:
+        team.require_same("loss scaling, so choose one --precision", model.dtype == torch.float16)
     if model.device.type != "cpu":
         usual = SHARE * room_on(model.device) / 2**30
     else:  # gigabytes, with which the default model trains within 4

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -144,7 +144,7 @@ class Network:
         """How many weights train, of how many, and in which layers."""
         return {
             "trainable": sum(parameter.numel() for parameter in self.trainable.values()),
-            "total": sum(parameter.numel() for parameter in self.model.parameters()),
+            "total": self._lm.num_parameters(),
             "layers": adapters.coverage(self.model) if self._lm is not self.model else "the whole model",
         }
 
@@ -188,7 +188,7 @@ class Network:
         if not rate:
             yield
             return
-        holders = [layer.lora_dropout for layer in self.model.modules() if isinstance(layer, LoraLinear)]
+        holders = [layer.lora_dropout for layer in self.model.modules() if isinstance(layer, LoraLayer)]
         self.model.peft_config["default"].lora_dropout = rate
         for holder in holders:
             holder["default"] = nn.Dropout(rate)

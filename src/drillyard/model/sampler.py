@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drillyard.errors import DrillyardError
-from drillyard.machine import upload
+from drillyard.machine import ran_out, upload
 from drillyard.model.attention import Cache
 from drillyard.model.draws import draw
 from drillyard.model.forest import ROOT, Branch, Forest, Nodes, split
@@ -69,7 +69,9 @@ class Sampler:
         while True:
             try:
                 return self._sample(requests, sampling)
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not (self.ahead and ran_out(error)):
+                    raise
                 if self.network.cache_budget <= max(len(request.prompt) for request in requests):
                     raise DrillyardError(
                         "One prompt alone does not fit in memory. Pass --quantize nf4, or lower --context."
@@ -77,7 +79,7 @@ class Sampler:
             self.network.cache_budget //= 2
             log.warning("Memory ran out, so the cache now holds at most %d tokens.", self.network.cache_budget)
             self.forget()
-            for request, stream in zip(requests, streams, strict=False):
+            for request, stream in zip(requests, streams, strict=True):
                 request.rng.setstate(stream)
 
     @torch.inference_mode()

@@ -36,7 +36,7 @@ def estimate(config: Any, options: ModelOptions, precision: str) -> Need:
     if not isinstance(options, TuningOptions):
         return Need(weights, 0)
     if options.full:
-        return Need(weights, total * (TRAINED - 4))
+        return Need(weights, total * (TRAINED + 4))  # less the weights themselves, and with two passing copies
     return Need(weights, options.lora_rank * sum(sum(weight.shape) for weight in linear) * TRAINED)
 
 

@@ -215,6 +215,7 @@ class _Wave:
                     with suppress(Unavailable):  # the episode is over, and stands
                         instance.wait(closed)
         finally:
+            self._players.clear()  # with their caches, which must not wait for the garbage collector
             for instance in self._closing:
                 instance.abandon()
             futures.wait([closed or instance.retire() for instance, closed in self._closing.items()], GRACE)
@@ -308,6 +309,6 @@ class _Wave:
         return alone
 
     def _instance(self) -> Instance:
-        instance = Instance(self._arena.recipe, self._arena.timeout, self._players)
+        instance = Instance(self._arena.recipe, self._arena.timeout, tuple(self._players))
         self._closing[instance] = None
         return instance

@@ -46,7 +46,7 @@ def _without_model(setting: Setting, options: CheckOptions) -> Iterator[Finding]
     players = {name: choice if callable(choice) else "random" for name, choice in options.player.items()}
     rehearse(setting, options)
     setting = with_players(setting, options.model_copy(update={"player": players}), None)
-    recipe, knows, count = setting.arena.recipe, setting.knows_success, options.tasks * len(setting.levels)
+    recipe, knows, count = setting.arena.recipe, setting.knows_success, max(options.tasks, 3 * len(setting.levels))
     tasks = setting.tasks(count, "train", options.seed)
     tries = [task for task in tasks for _ in range(1 if recipe.has_expert else GROUP)]  # luck must find a solution
     chance = _play(setting, tries, scripted.at_random)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from drillyard import team
 from drillyard.errors import InputError
 from drillyard.machine import Stopwatch
 from drillyard.optimize.optimizer import Optimizer
@@ -64,7 +65,9 @@ class Course:
         terminal.training("training", self.steps - ledger.step)
         try:
             with ledger.open(), uninterrupted(presses=2) as pressed:
-                while ledger.step < self.steps and not (pressed or ledger.best.converged(options)):
+                while ledger.step < self.steps and not (
+                    any(team.gather([bool(pressed)])) or ledger.best.converged(options)
+                ):
                     logged, saved = ledger.due(options.log_every), ledger.due(options.save_every)
                     ledger.add(self._step())
                     terminal.supervised(ledger.lines, self.steps, options.log_every * logged, ledger.monitor.alerts)
