@@ -1,7 +1,6 @@
 """The one rollout loop: episodes advance turn by turn in lock step, with environments concurrent within a turn."""
 
 import random
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
@@ -14,12 +13,11 @@ from drillyard import team
 from drillyard.envs.loading import Recipe
 from drillyard.errors import DrillyardError, InputError, TooLong, Unavailable
 from drillyard.policies.base import Policy, View
-from drillyard.records import Episode, Outcome, Reply, Row, Rules, Task, Turn
+from drillyard.records import Episode, Reply, Rules, Task
 from drillyard.rollout.instance import Instance, Question
 from drillyard.rollout.rewards import Grader
-from drillyard.rollout.values import added, rewarded
+from drillyard.rollout.table import Seat, Table
 
-MALFORMED = "That reply is not in the required format."
 RECENT, SLOPPY = 50, 0.2  # episodes, and the share of their turns past which the reminder is there from the start
 TRIES = 8  # at making the first instance
 DOWN = 4  # where a player fails so many episodes or groups before it answers one, it is not asked again
@@ -71,7 +69,7 @@ class Arena:
         own, episodes = [pair for group in team.share(groups) for pair in group], list[Episode]()
         for start in range(0, len(own), self.parallel):
             wave = own[start : start + self.parallel]
-            seats = [_Seat(Episode(task), random.Random(f"{seed}/{index}")) for index, task in wave]
+            seats = [Seat(Episode(task), random.Random(f"{seed}/{index}")) for index, task in wave]
             recent = [turn.malformed for episode in episodes[-RECENT:] for turn in episode.turns]
             _Wave(self, watch).play(seats, policy, sum(recent) > SLOPPY * len(recent) if recent else remind)
             episodes += [seat.episode for seat in seats]
@@ -82,104 +80,12 @@ class Arena:
         return team.gather(episodes)
 
     def _scored(self, episodes: Sequence[Episode], seed: str, first: int) -> list[Episode]:
-        seats = [
-            _Seat(episode, random.Random(f"{seed}/score/{index}")) for index, episode in enumerate(episodes, first)
-        ]
+        seats = [Seat(episode, random.Random(f"{seed}/score/{index}")) for index, episode in enumerate(episodes, first)]
         finished = (seat for seat in seats if seat.episode.outcome != "unavailable")
         groups = [list(group) for _, group in groupby(finished, lambda seat: seat.episode.task.key)]
         for start in range(0, len(groups), self.parallel):
             _Wave(self, lambda episode: None, judging=True).score(groups[start : start + self.parallel])
         return [seat.episode for seat in seats]
-
-
-@dataclass
-class _Seat:
-    episode: Episode
-    rng: random.Random
-    opened: bool = False
-
-
-@dataclass
-class _Table:
-    """An instance and the episodes on it. There are several only where the environment is deterministic."""
-
-    instance: Instance
-    seats: list[_Seat]
-    rules: Rules = field(init=False)
-    fault: Unavailable | None = None  # met by the expert, and raised when the turn is taken
-
-    def open(self, remind: bool) -> None:
-        self.instance.build()
-        opening = self.instance.reset(self.seats[0].episode.task)
-        self.rules = rules = self.instance.rules()
-        system = "\n".join(filter(None, [rules.system, rules.reminder])) if remind else rules.system
-        for seat in self.seats:
-            task = seat.episode.task
-            name = rules.task_id or (task.row.name if isinstance(task.row, Row) else None)
-            start = Episode(task, system, opening, rules.kind, name, tools=rules.tools)
-            seat.episode, seat.opened = replace(start, asked=seat.episode.asked), True
-
-    def replay(self) -> None:
-        """Bring a new instance to where these episodes parted from the others."""
-        episode = self.seats[0].episode
-        self.instance.build()
-        same = self.instance.reset(episode.task) == episode.opening
-        self.rules = self.instance.rules()
-        for turn in episode.turns:
-            again, _, _ = self._take(turn.reply)
-            same = same and (again.observation, again.rewards) == (turn.observation, turn.rewards)
-        if not same:
-            raise InputError(
-                "The environment is marked deterministic, but the same task and actions gave other steps. "
-                "Draw from task.rng alone, or set deterministic = False."
-            )
-
-    def advance(self, replies: Sequence[Reply], parted: bool) -> None:
-        """Take one turn. The replies all have the same text, though perhaps not the same tokens."""
-        if self.fault:
-            raise self.fault
-        if parted:
-            self.replay()
-        turn, done, solved = self._take(replies[0])
-        outcome: Outcome | None = None
-        if done or self._used([*self.seats[0].episode.turns, turn]) >= self.rules.max_turns:
-            outcome = "solved" if solved else "failed" if done else "out_of_turns"
-        if outcome == "out_of_turns" and self.rules.timeout_reward:
-            turn = replace(turn, rewards=added(turn.rewards, {"timeout": self.rules.timeout_reward}))
-        for seat, reply in zip(self.seats, replies, strict=True):
-            turns = (*seat.episode.turns, replace(turn, reply=reply))
-            seat.episode = replace(seat.episode, turns=turns, outcome=outcome)
-
-    def score(self) -> None:
-        for seat, columns in zip(self.seats, self.instance.score([seat.episode for seat in self.seats]), strict=True):
-            seat.episode = rewarded(seat.episode, columns)
-
-    def expert(self) -> str:
-        try:
-            return self.instance.wait(self.instance.submit(self.instance.expert))
-        except Unavailable as fault:
-            self.fault = fault
-            return ""
-
-    def _used(self, turns: Sequence[Turn]) -> int:
-        """With a reminder, a malformed action is free unless it follows a free one."""
-        used, free = 0, False
-        for turn in turns:
-            free = bool(self.rules.reminder) and turn.malformed and not free
-            used += not free
-        return used
-
-    def _take(self, reply: Reply) -> tuple[Turn, bool, bool]:
-        """The turn, whether it ends the episode, and whether it solves the task."""
-        pattern, action = self.rules.action_pattern, reply.action
-        free = not pattern or action.tool_calls
-        text = next((text for text in (str(action), action.strip()) if free or re.fullmatch(pattern or "", text)), None)
-        if (complaint := self.instance.toolbox.complaint(reply)) or text is None:
-            rewards = {"malformed": self.rules.malformed_reward} if self.rules.malformed_reward else {}
-            return Turn(reply, complaint or self.rules.reminder or MALFORMED, rewards, pattern, True), False, False
-        step, rewards = self.instance.step(action.saying(text))
-        self.rules = self.instance.rules()
-        return Turn(reply, step.observation, rewards, pattern, info=step.info), bool(step.done), bool(step.solved)
 
 
 class _Wave:
@@ -191,19 +97,19 @@ class _Wave:
         self._players = {name: make() for name, make in arena.players.items()}
         self._closing: dict[Instance, Future[None] | None] = {}
 
-    def play(self, seats: Sequence[_Seat], policy: Policy | None, remind: bool) -> None:
+    def play(self, seats: Sequence[Seat], policy: Policy | None, remind: bool) -> None:
         with self._closing_after():
-            alike: dict[object, list[_Seat]] = {}
+            alike: dict[object, list[Seat]] = {}
             for index, seat in enumerate(seats):
                 alike.setdefault(seat.episode.task.key if self._share else index, []).append(seat)
-            tables = [_Table(self._instance(), members) for members in alike.values()]
+            tables = [Table(self._instance(), members) for members in alike.values()]
             tables = self._run([(table, partial(table.open, remind)) for table in tables])
             while tables and policy:
                 tables = self._turn(tables, policy)
 
-    def score(self, groups: Sequence[list[_Seat]]) -> None:
+    def score(self, groups: Sequence[list[Seat]]) -> None:
         with self._closing_after():
-            tables = [_Table(self._instance(), group) for group in groups]
+            tables = [Table(self._instance(), group) for group in groups]
             self._run([(table, table.score) for table in tables])
 
     @contextmanager
@@ -220,25 +126,25 @@ class _Wave:
                 instance.abandon()
             futures.wait([closed or instance.retire() for instance, closed in self._closing.items()], GRACE)
 
-    def _turn(self, tables: Sequence[_Table], policy: Policy) -> list[_Table]:
+    def _turn(self, tables: Sequence[Table], policy: Policy) -> list[Table]:
         views = [
             View(seat.episode, table.rules.action_pattern or None, seat.rng, table.expert, table.rules)
             for table in tables
             for seat in table.seats
         ]
         replies = iter(policy(views))
-        jobs: list[tuple[_Table, Callable[[], None]]] = []
+        jobs: list[tuple[Table, Callable[[], None]]] = []
         for table in tables:
-            choices: dict[tuple[str, bool], list[tuple[_Seat, Reply]]] = {}
+            choices: dict[tuple[str, bool], list[tuple[Seat, Reply]]] = {}
             for seat, reply in zip(table.seats, replies, strict=False):
                 choices.setdefault((reply.text, reply.truncated), []).append((seat, reply))
             for number, members in enumerate(choices.values()):
-                part = _Table(self._instance(), [], table.fault) if number else table
+                part = Table(self._instance(), [], table.fault) if number else table
                 part.seats = [seat for seat, _ in members]
                 jobs.append((part, partial(part.advance, [reply for _, reply in members], parted=number > 0)))
         return self._run(jobs)
 
-    def _run(self, jobs: Sequence[tuple[_Table, Callable[[], None]]]) -> list[_Table]:
+    def _run(self, jobs: Sequence[tuple[Table, Callable[[], None]]]) -> list[Table]:
         """Run a job on each table at once, and return the tables that play on."""
         live, running = [], [(table, table.instance.submit(job)) for table, job in jobs]
         while self._players and (asking := [table for table, future in running if table.instance.pauses(future)]):
@@ -257,10 +163,10 @@ class _Wave:
                 self._closing[table.instance] = table.instance.retire()
         return live
 
-    def _answer(self, tables: Sequence[_Table]) -> None:
+    def _answer(self, tables: Sequence[Table]) -> None:
         """Each player answers all that it was asked in one batch. The time this takes is not the environments'."""
         asked = [(table.seats[0], question) for table in tables for question in table.instance.questions()]
-        answers: list[tuple[tuple[_Seat, Question], Reply | Unavailable]] = []
+        answers: list[tuple[tuple[Seat, Question], Reply | Unavailable]] = []
         try:
             for name in self._players:
                 if own := [(seat, question) for seat, question in asked if question.player == name]:
