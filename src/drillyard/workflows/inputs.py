@@ -63,7 +63,7 @@ def rows_of(options: O, prompts: bool) -> tuple[O, Rows | None]:
         rows.require("train")
         rows.require("validation" if validates else "test")
     elif isinstance(options, EvalOptions) and options.split == "test" and not options.test_data:
-        log.warning("Testing on %d held-out rows. To test on a whole file, give it as --test-data.", count)
+        log.warning("%d rows are held out. To test on a whole file, give it as --test-data.", count)
     key = "eval_episodes" if isinstance(options, TrainOptions) else "episodes"
     count = min(getattr(options, key), count) if key in options.model_fields_set else count
     return options.model_copy(update={key: count} if hasattr(options, key) else {}), rows
