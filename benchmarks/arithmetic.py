@@ -12,7 +12,9 @@ import tempfile
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from sides import MODEL, Clock, metrics
+from ours import metrics
+from peers import Clock
+from shapes import MODEL
 
 import drillyard
 from drillyard.data.rows import read_task_rows

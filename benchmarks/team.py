@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 import psutil
-from group import ANSWER, GROUP, TASKS
-from sides import metrics
+from ours import metrics
+from shapes import GROUP
 
 
 def run(processes, steps):
@@ -26,10 +26,15 @@ def run(processes, steps):
         "-m",
         "drillyard",
         "train",
-        f"{Path(__file__).parent}/group.py:Lottery",
+        f"{Path(__file__).parent}/shapes.py:Group",
     ]
-    command += [f"--tasks-per-step={TASKS}", f"--group-size={GROUP}", f"--steps={steps}", "--eval-episodes=0"]
-    command += [f"--min-new-tokens={ANSWER}", f"--max-new-tokens={ANSWER}"]
+    command += [
+        f"--tasks-per-step={GROUP.tasks}",
+        f"--group-size={GROUP.group}",
+        f"--steps={steps}",
+        "--eval-episodes=0",
+    ]
+    command += [f"--min-new-tokens={GROUP.answer}", f"--max-new-tokens={GROUP.answer}"]
     variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryDirectory() as folder:
         before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent

@@ -31,3 +31,14 @@ def test_a_split_keeps_every_row_and_the_budget(sequences, budget):
     parts = split(sequences, budget)
     assert sorted(index for part in parts for index in part) == list(range(len(sequences)))
     assert all(len(part) == 1 or len(prefixes(sequences[index] for index in part)) <= budget for part in parts)
+
+
+@given(rows, rows)
+def test_a_pruned_forest_has_just_the_known_starts(there, wanted):
+    forest = Forest()
+    for row in there:
+        forest.grow(row)
+    pruned, origins = forest.pruned(wanted)
+    assert len(pruned) == len(prefixes(there) & prefixes(wanted))
+    for row in wanted:
+        assert [origins[node] for node in pruned.known(row)] == forest.known(row)

@@ -59,19 +59,31 @@ class Forest:
         self.tokens[path[-1]] = token
         self._children.setdefault((int(path[-2]), token), int(path[-1]))
 
+    def known(self, tokens: Iterable[int]) -> list[int]:
+        """The nodes of the longest start of `tokens` that is there."""
+        nodes = [-1]
+        for token in tokens:
+            if (node := self._children.get((nodes[-1], token))) is None:
+                break
+            nodes.append(node)
+        return nodes[1:]
+
     def missing(self, sequences: Iterable[Sequence[int]]) -> int:
         """How many nodes these sequences would add."""
-        count, previous = 0, np.empty(0, np.int64)
+        count, previous = 0, ROOT
         for tokens in sorted(map(tuple, sequences)):
-            node: int | None = -1
-            known = 0
-            while node is not None and known < len(tokens):
-                node = self._children.get((node, tokens[known]))
-                known += node is not None
             current = np.array(tokens, np.int64)
-            count += len(tokens) - max(known, shared_length(previous, current))
+            count += len(tokens) - max(len(self.known(tokens)), shared_length(previous, current))
             previous = current
         return count
+
+    def pruned(self, sequences: Iterable[Sequence[int]]) -> tuple["Forest", list[int]]:
+        """A forest of what this one has of the sequences, and the number that each of its nodes has here."""
+        forest, origins = Forest(), []
+        for tokens in sequences:
+            nodes = self.known(tokens)
+            origins += nodes[forest.grow(tokens[: len(nodes)]).start :]
+        return forest, origins
 
 
 def shared_length(first: Nodes, second: Nodes) -> int:

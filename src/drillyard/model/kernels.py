@@ -4,8 +4,10 @@ The modules stay PEFT's own and only their `forward` is replaced, so that an ada
 """
 
 import math
-from functools import cache
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property, partial
+from itertools import accumulate, pairwise
+from typing import Any, Literal, cast
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -13,6 +15,7 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
 PACK_LIMIT = 2**30  # prepacking keeps a second copy of the weights, so larger models go without
+FEW = 256  # rows, below which a product's overhead counts for more than its arithmetic
 
 
 def best_precision(device: torch.device) -> Literal["float32", "bfloat16", "float16"]:
@@ -34,72 +37,127 @@ def _stock_from() -> float:
     return 256 if torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_f") else math.inf
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
-    return product
+def _product(rows: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
+    """rows @ weight.T + onto, for a plain or a prepacked weight [outputs, inputs]."""
+    if onto is None:
+        return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], ""))
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise.binary(rows, onto, weight, None, "add"))
 
 
-class FastLinear:
-    """The forward pass of a frozen linear layer, with its LoRA factors if it has any."""
+def _prepacked(weight: Tensor) -> Tensor:
+    return cast(Tensor, torch.ops.mkldnn._reorder_linear_weight(weight, 64))
 
-    def __init__(self, layer: Any, pack: bool) -> None:
-        adapted = isinstance(layer, LoraLinear)
-        base = layer.base_layer if adapted else layer
-        self.weight, self.bias = base.weight.detach(), base.bias
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 64) if pack else self.weight
-        self.factors = (layer.lora_A["default"].weight, layer.lora_B["default"].weight) if adapted else ()
-        self.scale: float = layer.scaling["default"] if adapted else 0.0
-        self._layer, self._dropout = layer, layer.lora_dropout if adapted else None
-        self.refresh()
+
+class Projection:
+    """Frozen linear layers that read the same rows, as one product, with the LoRA factors of those that have any."""
+
+    def __init__(self, layers: Sequence[Any], pack: bool) -> None:
+        bases = [layer.base_layer if isinstance(layer, LoraLinear) else layer for layer in layers]
+        self._weights, self._pack = [base.weight.detach() for base in bases], pack
+        self._widths = [len(weight) for weight in self._weights]
+        self._bias = None if bases[0].bias is None else torch.cat([base.bias.detach() for base in bases])
+        self._adapted = [layer for layer in layers if isinstance(layer, LoraLinear)]
+        self.factors = [part["default"].weight for layer in self._adapted for part in (layer.lora_A, layer.lora_B)]
+        ranks = [layer.r["default"] if isinstance(layer, LoraLinear) else 0 for layer in layers]
+        # Where each adapted layer stands among the ranks and among the outputs.
+        self._places = [place for *place, rank in zip(_spans(ranks), _spans(self._widths), ranks, strict=True) if rank]
+        self.rank = sum(ranks)
 
     def refresh(self) -> None:
-        """Copy the float32 factors into the working precision. Needed after every change to them."""
-        if self.factors:
-            down, up = (factor.detach() for factor in self.factors)
-            self.down = down.to(self.weight.dtype).T  # [inputs, rank]
-            self.up = (up * self.scale).to(self.weight.dtype).T  # [rank, outputs]
+        """Needed after every change to the factors."""
+        for name in ("_joined", "_packed_factors"):
+            vars(self).pop(name, None)
 
-    def __call__(self, states: Tensor) -> Tensor:
-        if self._dropout is not None and self._dropout.training:
-            return LoraLinear.forward(self._layer, states)
-        rows = states.reshape(-1, states.shape[-1])
-        differentiable: Any = _Linear.apply
-        output: Tensor = differentiable(self, rows, *self.factors) if torch.is_grad_enabled() else self.compute(rows)[0]
-        return output if states.ndim == 2 else output.view(*states.shape[:-1], -1)
+    @cached_property
+    def _packed(self) -> Tensor:
+        return _prepacked(torch.cat(self._weights))
 
-    def compute(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The output, and the rows after the first factor."""
-        if len(rows) >= _stock_from():
-            output = nn.functional.linear(rows, self.weight, self.bias)
+    @cached_property
+    def _joined(self) -> tuple[Tensor, Tensor]:
+        """All the first factors [ranks, inputs], and the second ones along a diagonal [outputs, ranks]."""
+        down = torch.cat([factor.detach() for factor in self.factors[::2]]).to(self._weights[0].dtype)
+        up = down.new_zeros(sum(self._widths), self.rank)
+        for layer, factor, (ranks, outputs) in zip(self._adapted, self.factors[1::2], self._places, strict=True):
+            up[outputs, ranks] = factor.detach() * layer.scaling["default"]
+        return down, up
+
+    @cached_property
+    def _packed_factors(self) -> tuple[Tensor, Tensor]:
+        return _prepacked(self._joined[0]), _prepacked(self._joined[1])
+
+    def forward(self, rows: Tensor, onto: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The output, added to `onto`, and the rows after the first factors."""
+        if self._pack and len(rows) < _stock_from():
+            output = _product(rows, self._packed, onto)
         else:
-            output = _product(rows, self.packed, self.bias)
-        if not self.factors or self._layer._disable_adapters:
-            return output, None
-        narrow = torch.mm(rows, self.down)
-        return output.addmm_(narrow, self.up), narrow
+            multiply = _product if len(rows) < _stock_from() else nn.functional.linear
+            parts = [multiply(rows, weight) for weight in self._weights]
+            output = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+            output = output if onto is None else output.add_(onto)
+        if self._bias is not None:
+            output += self._bias
+        if not self._adapted or self._adapted[0]._disable_adapters:
+            return output, rows[:, :0]
+        if len(rows) < FEW:
+            narrow = _product(rows, self._packed_factors[0])
+            return _product(narrow, self._packed_factors[1], output), narrow
+        narrow = torch.mm(rows, self._joined[0].T)
+        return output.addmm_(narrow, self._joined[1].T), narrow
+
+    def backward(
+        self, gradient: Tensor | Sequence[Tensor], rows: Tensor, narrow: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """From the gradient of each layer's output, those of the rows and of the factors."""
+        parts = [gradient] if isinstance(gradient, Tensor) else [part.contiguous() for part in gradient]
+        # PyTorch sends bfloat16 products to oneDNN by itself, but float32 ones to MKL.
+        stock, to_rows = parts[0].dtype != torch.float32 or len(parts[0]) >= _stock_from(), None
+        for part, weight in zip(parts, self._weights, strict=True):
+            if stock:
+                to_rows = part @ weight if to_rows is None else to_rows.addmm_(part, weight)
+            else:
+                to_rows = _product(part, weight.T, to_rows)
+        assert to_rows is not None
+        if not self._adapted:
+            return to_rows, []
+        (down, up), starts = self._joined, [span.start for span in _spans(self._widths)]
+        own = [parts[starts.index(outputs.start)] for _, outputs in self._places]
+        to_narrow = torch.cat([part @ up[at, ranks] for part, (ranks, at) in zip(own, self._places, strict=True)], 1)
+        to_down, to_factors = (to_narrow.T @ rows).float(), []
+        for layer, part, (ranks, _) in zip(self._adapted, own, self._places, strict=True):
+            to_factors += [to_down[ranks], (narrow[:, ranks].T @ part).T.float() * layer.scaling["default"]]
+        return to_rows.addmm_(to_narrow, down), to_factors
+
+
+def _spans(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def _linear(layer: Any, projection: Projection, states: Tensor) -> Tensor:
+    """In place of a layer's own forward pass."""
+    if projection.factors and layer.lora_dropout.training:
+        return LoraLinear.forward(layer, states)
+    rows = states.reshape(-1, states.shape[-1])
+    differentiable: Any = _Linear.apply
+    output: Tensor = (
+        differentiable(projection, rows, *projection.factors)
+        if torch.is_grad_enabled()
+        else projection.forward(rows)[0]
+    )
+    return output if states.ndim == 2 else output.view(*states.shape[:-1], -1)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: FastLinear, rows: Tensor, *factors: Tensor) -> Tensor:
-        output, narrow = layer.compute(rows)
-        ctx.layer = layer
-        if factors:
-            ctx.save_for_backward(rows, narrow)
+    def forward(ctx: Any, projection: Projection, rows: Tensor, *factors: Tensor) -> Tensor:
+        output, narrow = projection.forward(rows)
+        ctx.projection = projection
+        ctx.save_for_backward(*((rows, narrow) if factors else (None, None)))
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        layer, gradient = ctx.layer, gradients[0].contiguous()
-        # PyTorch sends bfloat16 products to oneDNN by itself, but float32 ones to MKL.
-        stock = gradient.dtype != torch.float32 or len(gradient) >= _stock_from()
-        to_rows = gradient @ layer.weight if stock else _product(gradient, layer.weight.T)
-        if not layer.factors:
-            return None, to_rows
-        rows, narrow = ctx.saved_tensors
-        to_narrow = gradient @ layer.up.T
-        to_down, to_up = to_narrow.T @ rows, gradient.T @ narrow
-        return None, to_rows.addmm_(to_narrow, layer.down.T), to_down.float(), to_up.float() * layer.scale
+        to_rows, to_factors = ctx.projection.backward(gradients[0].contiguous(), *ctx.saved_tensors)
+        return None, to_rows, *to_factors
 
 
 class _TokenRows:
@@ -121,30 +179,38 @@ class _TokenRows:
         return output.add(own if scale is None else own * scale.to(rows.dtype))
 
 
-def accelerate(model: nn.Module) -> list[FastLinear]:
-    """Give every frozen linear layer the fast forward pass, where this build of PyTorch has it for the processor."""
-    for module in model.modules():
-        if isinstance(module, TrainableTokensLayer):
-            module.forward = _TokenRows(module)  # type: ignore[method-assign, assignment]
-    if next(model.parameters()).device.type != "cpu" or next(model.parameters()).dtype == torch.float16:
-        return []
-    if not (torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")):
-        return []
-    if next(model.parameters()).dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return []
-    pack = sum(parameter.nbytes for parameter in model.parameters()) <= PACK_LIMIT
-    layers = []
-    covered = {module.base_layer for module in model.modules() if _is_plain_lora(module)}
-    for module in model.modules():
-        if _is_frozen(module.base_layer if _is_plain_lora(module) else module) and module not in covered:
-            layers.append(FastLinear(module, pack))
-            module.forward = layers[-1]
-    return layers
+def has_kernels(model: nn.Module) -> bool:
+    """Whether this build of PyTorch has oneDNN's products for the model's processor and precision."""
+    weight = next(model.parameters())
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
 
 
-def _is_frozen(module: Any) -> bool:
+def packs(model: nn.Module) -> bool:
+    return sum(parameter.nbytes for parameter in model.parameters()) <= PACK_LIMIT
+
+
+def projects(module: Any) -> bool:
+    """Whether a `Projection` can stand in for it."""
+    if type(module) is LoraLinear and not module.lora_variant and not module.lora_bias["default"]:
+        module = module.base_layer
     return type(module) is nn.Linear and not any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _is_plain_lora(module: nn.Module) -> bool:
-    return type(module) is LoraLinear and not module.lora_variant and not module.lora_bias["default"]
+def accelerate(model: nn.Module, but: Iterable[nn.Module] = ()) -> list[Projection]:
+    """Give every frozen linear layer the fast forward pass, where there are kernels for it."""
+    for module in model.modules():
+        if isinstance(module, TrainableTokensLayer) and "forward" not in vars(module):
+            module.forward = _TokenRows(module)  # type: ignore[method-assign, assignment]
+    if not has_kernels(model):
+        return []
+    layers = [module for module in model.modules() if projects(module)]
+    left = {*but, *(layer.base_layer for layer in layers if isinstance(layer, LoraLinear))}
+    pack = packs(model)
+    projections = {layer: Projection([layer], pack) for layer in layers if layer not in left}
+    for layer, projection in projections.items():
+        layer.forward = partial(_linear, layer, projection)
+    return list(projections.values())

@@ -21,11 +21,13 @@ from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.machine import Stopwatch, upload
 from drillyard.model import adapters, attention, kernels
 from drillyard.model.agents import write_agents
-from drillyard.model.attention import Cache, Plan
 from drillyard.model.chat import Chat
-from drillyard.model.forest import Branch, Forest
+from drillyard.model.forest import Branch, Forest, Nodes
 from drillyard.model.fused import has_kernel
 from drillyard.model.heap import Heap
+from drillyard.model.plan import Cache, Plan
+from drillyard.model.stack import Stack
+from drillyard.model.tape import Played, Tape
 
 log = logging.getLogger(__name__)
 VALUE_HEAD = "value_head.safetensors"
@@ -51,9 +53,12 @@ class Network:
         self.device: torch.device = self._lm.device
         self.watch = Stopwatch(self.device)
         self._value_head: nn.Linear | None = None
-        self._layers = kernels.accelerate(model)
-        self._offload = False
         self._fused = has_kernel(self.device, self._lm.dtype)
+        stacks = Stack.serves(self._body) and not (recompute or self._fused)
+        self.stack = Stack(self._body, kernels.packs(model)) if stacks else None
+        self._layers = kernels.accelerate(model, self._body.layers.modules() if self.stack else ())
+        self.played: Played | None = None  # left by a sampler, for the backward pass
+        self._offload = False
         self.scaler = torch.GradScaler(self.device.type) if self._lm.dtype == torch.float16 and self.trainable else None
         if self.scaler:  # which starts it, even in a process that never has a loss
             self.scaler.scale(torch.ones(1, device=self.device))
@@ -80,17 +85,49 @@ class Network:
         with torch.autograd.graph.save_on_cpu(self.device.type == "cuda") if offload else nullcontext():
             return self._hidden(forest, branches, cache, tokens)
 
+    def extend(self, forest: Forest, branches: Sequence[Branch], cache: Cache, tokens: Tensor | None = None) -> Tensor:
+        """The same, and the cache keeps those states too."""
+        hidden = self.hidden(forest, branches, cache, tokens)
+        cache.put("hidden", int(branches[0].path[branches[0].start]), hidden)
+        return hidden
+
     def _hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None, tokens: Tensor | None) -> Tensor:
+        if cache is None and (hidden := self._recalled(forest, branches)) is not None:
+            return hidden
         if not self.shares:
             rows = [self._tensor([[forest.tokens[node] for node in branch.path]]) for branch in branches]
             states = [self._body(input_ids=row, use_cache=False).last_hidden_state[0] for row in rows]
             return torch.cat([state[branch.start :] for state, branch in zip(states, branches, strict=True)])
         plan = Plan(branches, self.device, cache, self._fused)
-        depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
+        depths = _depths(branches)
         tokens = self._tensor(forest.tokens[plan.first : plan.first + len(depths)]) if tokens is None else tokens
+        if self.stack:
+            return self.stack.hidden(tokens, self._tensor(depths), plan, self._tape(forest))
         output = self._body(input_ids=tokens[None], position_ids=self._tensor(depths[None]), use_cache=False, plan=plan)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
+
+    def _tape(self, forest: Forest) -> Tape | None:
+        """A played forest is recorded for as long as all of it fits the budget."""
+        if self.played and self.played.forest is forest and len(forest) > self.forest_budget:
+            self.played = None
+        return self.played.tape if self.played and self.played.forest is forest else None
+
+    def _recalled(self, forest: Forest, branches: Sequence[Branch]) -> Tensor | None:
+        """A whole forest's states from what the sampler computed, where that still holds and lacks little."""
+        if not (self.stack and (played := self.played) and played.version == self.version):
+            return None
+        rows = [[forest.tokens[node] for node in branch.path] for branch in branches]
+        if len(played.forest) + played.forest.missing(rows) > min(self.forest_budget, played.cache.capacity):
+            self.played = None
+            return None
+        grown = list(map(played.forest.grow, rows))
+        if new := [branch for branch in grown if len(branch)]:  # such as the last tokens that a pattern forced
+            with torch.inference_mode():
+                self.extend(played.forest, new, played.cache)
+        nodes = np.concatenate([there.path[here.start :] for here, there in zip(branches, grown, strict=True)])
+        tokens, depths, plan = self._tensor(forest.tokens), self._tensor(_depths(branches)), Plan(branches, self.device)
+        return self.stack.recalled(tokens, depths, plan, played.tape, self._tensor(nodes))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits [nodes, vocabulary], with any scaling and capping that follows the head."""
@@ -169,7 +206,7 @@ class Network:
     def changed(self) -> None:
         """Call after any change to the trainable weights."""
         self.version += 1
-        for layer in self._layers:
+        for layer in [*self._layers, *(self.stack.projections if self.stack else ())]:
             layer.refresh()
 
     @contextmanager
@@ -193,11 +230,13 @@ class Network:
         for holder in holders:
             holder["default"] = nn.Dropout(rate)
             holder.train()
+        stack, self.stack = self.stack, None
         try:
             with torch.random.fork_rng(devices=[self.device] * (self.device.type == "cuda")):
                 torch.manual_seed(seed)
                 yield
         finally:
+            self.stack = stack
             for holder in holders:
                 holder.eval()
 
@@ -243,6 +282,10 @@ class Network:
         if self._fused and (fault := _fault(lambda: agrees(cache))):
             log.warning("Flash attention does not serve this model (%s), so PyTorch's general kernel is used.", fault)
             self._fused = False
+        if self.stack and not agrees(cache):
+            log.warning("This model's layers differ from their family's, so they run on transformers' slower code.")
+            self.stack = None
+            self._layers = kernels.accelerate(self.model)
         try:
             self.shares = agrees(cache)
         except TypeError:  # the architecture does not hand the plan on to its attention
@@ -256,6 +299,11 @@ class Network:
 
     def _activation_bytes(self) -> float:
         """What the backward pass keeps for each node, measured as the growth from a short row to a longer one."""
+        if self.stack:
+            with torch.no_grad():
+                branch, nodes = Forest().grow([0]), self._tensor([0])
+                self.stack.hidden(nodes, nodes, Plan([branch], self.device), tape := Tape())
+            return tape.node_bytes()
 
         def kept(length: int) -> int:
             storages = {}
@@ -270,6 +318,10 @@ class Network:
             return sum(storage.nbytes() for storage in storages.values())
 
         return (kept(24) - kept(8)) / 16
+
+
+def _depths(branches: Sequence[Branch]) -> Nodes:
+    return np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
 
 
 def _fault(agrees: Callable[[], bool]) -> str:

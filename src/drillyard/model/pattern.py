@@ -92,8 +92,13 @@ def restrict(logits: Tensor, sets: Sequence[bytes | None]) -> Tensor:
     """Logits [rows, vocabulary] with minus infinity outside each row's set."""
     if not any(sets):
         return logits
-    members = np.ones(logits.shape, np.uint8)
-    for row, bits in enumerate(sets):
-        if bits:
-            members[row] = np.unpackbits(np.frombuffer(bits, np.uint8), count=logits.shape[1], bitorder="little")
-    return torch.where(upload(members.view(np.bool_), logits.device), logits, -torch.inf)
+    return logits + torch.stack([_penalty(bits, logits.shape[1], logits.device) for bits in sets])
+
+
+@lru_cache(128)
+def _penalty(bits: bytes | None, size: int, device: torch.device) -> Tensor:
+    """Adding it is several times as fast as choosing by a mask, and its gradient is free."""
+    members = (
+        np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little") if bits else np.ones(size, int)
+    )
+    return upload(np.array([-np.inf, 0], np.float32).take(members), device)

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from drillyard.errors import DrillyardError
 from drillyard.machine import ran_out, upload
-from drillyard.model.attention import Cache
 from drillyard.model.draws import draw
 from drillyard.model.forest import ROOT, Branch, Forest, Nodes, split
 from drillyard.model.network import Network
 from drillyard.model.pattern import Guide, Patterns, pack, restrict
+from drillyard.model.plan import Cache
+from drillyard.model.tape import Played, Tape
 from drillyard.records import Draw, Sampling
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,7 @@ class Sampler:
         self._unfinished = pack(~torch.isin(torch.arange(network.vocabulary), torch.tensor([*network.chat.stops])))
         self.ahead = 0 if network.device.type == "cpu" else AHEAD
         self.computed = 0  # nodes run through the model so far
+        self.trains = False  # whether a backward pass will want what it computes
         self.forget()
 
     def forget(self, capacity: int = 0) -> None:
@@ -103,9 +106,19 @@ class Sampler:
         )
 
     def _make_room(self, prompts: Sequence[tuple[int, ...]], reserve: int) -> None:
-        needed = len(self._forest) + self._forest.missing(prompts) + reserve
-        if needed > self._cache.capacity or self._version != self.network.version:
-            self.forget(max(self.network.cache_budget, Forest().missing(prompts) + reserve))
+        """A full cache drops what these prompts do not start with."""
+        network, holds = self.network, self._version == self.network.version
+        if holds and len(self._forest) + self._forest.missing(prompts) + reserve <= self._cache.capacity:
+            return
+        if network.played and network.played.forest is self._forest:
+            network.played = None
+        if (needed := Forest().missing(prompts) + reserve) <= self._cache.capacity and holds:
+            self._forest, origins = self._forest.pruned(prompts)
+            self._cache.keep(origins)
+            return
+        self.forget(max(network.cache_budget, needed))
+        if self.trains and network.stack:
+            network.played = Played(self._forest, self._cache, Tape(), self._version)
 
     def _has_choice(self, row: _Row, sampling: Sampling) -> bool:
         """Take the tokens that the pattern forces, at no cost in decoding. False once the reply is complete."""
@@ -134,9 +147,7 @@ class Sampler:
                     size = len(piece)
                 batches[-1].append(piece)
         for batch in batches:
-            hidden = self.network.hidden(self._forest, batch, self._cache)
-            self._cache.put("hidden", int(batch[0].path[batch[0].start]), hidden)
-            self.computed += len(hidden)
+            self.computed += len(self.network.extend(self._forest, batch, self._cache))
 
     def _draw(self, rows: Sequence[_Row], sampling: Sampling) -> None:
         """Add a token to each row. Rows at one node share a distribution, and each draws from its own stream."""
@@ -148,12 +159,11 @@ class Sampler:
             hidden = self._cache.slots["hidden"][[node for node, _ in chunk]]
             logits = restrict(self.network.logits(hidden), [support for _, support in chunk])
             _require_finite(logits.amax(1))
-            for key, scores in zip(chunk, logits, strict=True):
-                drawn = draw(scores[None], _points(cohorts[key], sampling, torch.float64)[None], sampling)
-                support = key[1] if drawn.kept is None else pack(drawn.kept[0])
-                for row, token, logprob in zip(
-                    cohorts[key], drawn.tokens[0].tolist(), drawn.logprobs[0].tolist(), strict=True
-                ):
+            points = pad_sequence([_points(cohorts[key], sampling, torch.float64) for key in chunk], batch_first=True)
+            drawn = draw(logits, points, sampling)
+            for at, (key, *own) in enumerate(zip(chunk, drawn.tokens.tolist(), drawn.logprobs.tolist(), strict=True)):
+                support = key[1] if drawn.kept is None else pack(drawn.kept[at])
+                for row, token, logprob in zip(cohorts[key], *own, strict=False):
                     row.add(Draw(token, logprob, row.allowed, support))
 
     def _draw_ahead(self, rows: Sequence[_Row], sampling: Sampling) -> None:
@@ -172,11 +182,8 @@ class Sampler:
             steps.append((drawn, supports, logits.amax(1)))
             if number + 1 < count:
                 branches = list(map(self._forest.guess, paths))
-                hidden, paths = (
-                    network.hidden(self._forest, branches, self._cache, drawn.tokens[:, 0]),
-                    [each.path for each in branches],
-                )
-                self._cache.put("hidden", int(paths[0][-1]), hidden)
+                hidden = network.extend(self._forest, branches, self._cache, drawn.tokens[:, 0])
+                paths = [branch.path for branch in branches]
                 self.computed += len(hidden)
         _require_finite(torch.cat([tops for _, _, tops in steps]))
         tokens, logprobs = (torch.cat(part, 1).tolist() for part in zip(*(step[0][:2] for step in steps), strict=True))

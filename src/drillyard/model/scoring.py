@@ -19,7 +19,7 @@ from drillyard.model.pattern import restrict
 from drillyard.records import Draw
 
 log = logging.getLogger(__name__)
-CELLS = 2**22  # logits held at a time, whatever the batch; 16 times as many on a GPU
+CELLS = 8 * 10**6  # logits held at a time, whatever the batch; 8 times as many on a GPU
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _through_head(
     network: Network, hidden: Tensor, places: _Places, temperature: float, loss: Objective | None, entropy: bool
 ) -> list[Scores]:
     """Each chunk of logits is differentiated down to the hidden states [places, width] and freed before the next."""
-    size, chunks, gradients = max(CELLS * (1 if hidden.is_cpu else 16) // network.vocabulary, 1), [], []
+    size, chunks, gradients = max(CELLS * (1 if hidden.is_cpu else 8) // network.vocabulary, 1), [], []
     for start in range(0, len(places), size):
         states = hidden[start : start + size].detach().requires_grad_(loss is not None)
         scores = _scores(network, states, places[start : start + size], temperature, entropy)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from drillyard.records import Episode, Reply, Rules
 
@@ -19,3 +20,11 @@ class View:
 
 
 Policy = Callable[[Sequence[View]], list[Reply]]  # one reply for each view
+
+
+@runtime_checkable
+class Rationed(Protocol):
+    """A policy that is faster if the episodes that it has no room for wait until others have ended."""
+
+    def first(self, views: Sequence[View]) -> list[Reply]:
+        """Replies to one or more of the first views. It never parts equal ones."""

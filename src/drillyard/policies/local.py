@@ -1,13 +1,16 @@
 """A model whose weights are on this machine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import numpy as np
+
+from drillyard.model.forest import ROOT, shared_length
 from drillyard.model.network import Network
 from drillyard.model.sampler import Request, Sampler
 from drillyard.policies.base import View
-from drillyard.records import Reply, Sampling
+from drillyard.records import Prompt, Reply, Sampling
 
 
 @dataclass(frozen=True)
@@ -17,14 +20,30 @@ class LocalPolicy:
     pattern: bool = True  # keep sampling to the action pattern
 
     def __call__(self, views: Sequence[View]) -> list[Reply]:
-        chat = self.sampler.network.chat
-        prompts = [chat.prompt(view.episode, self.sampling.max_new_tokens) for view in views]
+        return self._replies(views, list(self._prompts(views)))
+
+    def first(self, views: Sequence[View]) -> list[Reply]:
+        """Replies to as many of the first views as the cache holds at once."""
+        prompts, size, previous = list[Prompt](), 0, ROOT
+        for prompt in self._prompts(views):
+            ids = np.array(prompt.ids, np.int64)
+            size += len(ids) - shared_length(previous, ids) + self.sampling.max_new_tokens
+            if size > self.sampler.network.cache_budget and prompts and prompt.text != prompts[-1].text:
+                break
+            prompts.append(prompt)
+            previous = ids
+        return self._replies(views[: len(prompts)], prompts)
+
+    def _prompts(self, views: Sequence[View]) -> Iterator[Prompt]:
+        return (self.sampler.network.chat.prompt(view.episode, self.sampling.max_new_tokens) for view in views)
+
+    def _replies(self, views: Sequence[View], prompts: Sequence[Prompt]) -> list[Reply]:
         requests = [
             Request(prompt.ids, view.pattern if self.pattern else None, view.rng, bool(view.episode.tools))
             for prompt, view in zip(prompts, views, strict=True)
         ]
         tools = [view.episode.tools for view in views]
-        return list(map(chat.reply, prompts, self.sampler.sample(requests, self.sampling), tools))
+        return list(map(self.sampler.network.chat.reply, prompts, self.sampler.sample(requests, self.sampling), tools))
 
 
 class BorrowedPolicy:

@@ -1,18 +1,19 @@
 """The one rollout loop: episodes advance turn by turn in lock step, with environments concurrent within a turn."""
 
 import random
+from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from drillyard import team
 from drillyard.envs.loading import Recipe
 from drillyard.errors import DrillyardError, InputError, TooLong, Unavailable
-from drillyard.policies.base import Policy, View
+from drillyard.policies.base import Policy, Rationed, View
 from drillyard.records import Episode, Reply, Rules, Task
 from drillyard.rollout.instance import Instance, Question
 from drillyard.rollout.rewards import Grader
@@ -132,9 +133,10 @@ class _Wave:
             for table in tables
             for seat in table.seats
         ]
-        replies = iter(policy(views))
+        answered = policy.first(views) if isinstance(policy, Rationed) else policy(views)
+        replies, count = iter(answered), bisect(list(accumulate(len(table.seats) for table in tables)), len(answered))
         jobs: list[tuple[Table, Callable[[], None]]] = []
-        for table in tables:
+        for table in tables[:count]:
             choices: dict[tuple[str, bool], list[tuple[Seat, Reply]]] = {}
             for seat, reply in zip(table.seats, replies, strict=False):
                 choices.setdefault((reply.text, reply.truncated), []).append((seat, reply))
@@ -142,7 +144,7 @@ class _Wave:
                 part = Table(self._instance(), [], table.fault) if number else table
                 part.seats = [seat for seat, _ in members]
                 jobs.append((part, partial(part.advance, [reply for _, reply in members], parted=number > 0)))
-        return self._run(jobs)
+        return [*self._run(jobs), *tables[count:]]
 
     def _run(self, jobs: Sequence[tuple[Table, Callable[[], None]]]) -> list[Table]:
         """Run a job on each table at once, and return the tables that play on."""

@@ -25,6 +25,8 @@ from drillyard.runs.store import Store
 FORMAT = 1
 TAUGHT = "trained_rows.txt"
 MEMORY = "memory.json"
+LOCK = ".lock"
+UNBORN = ".starting"  # without run.json, it marks a folder whose run was killed before it began
 log = logging.getLogger("drillyard")
 
 
@@ -49,13 +51,13 @@ class Run:
         """`more` goes into run.json."""
         require_free(path)
         path.mkdir(parents=True, exist_ok=True)
-        try:
-            (path / "config.toml").touch(exist_ok=False)  # of two that start at once, one wins
-        except FileExistsError:
-            require_free(path)
-        write_text(path / "config.toml", config.dumps(options))
         about = {"format": FORMAT, "verb": verb, "id": uuid.uuid4().hex, "release": version("drillyard")}
-        write_text(path / "run.json", json.dumps(about | dict(more or {})) + "\n")
+        with FileLock(path / LOCK):  # of two that start at once, one wins
+            require_free(path)
+            (path / UNBORN).touch()
+            write_text(path / "config.toml", config.dumps(options))
+            write_text(path / "run.json", json.dumps(about | dict(more or {})) + "\n")
+            (path / UNBORN).unlink()
         return cls(path)
 
     @contextmanager
@@ -65,7 +67,7 @@ class Run:
             yield
             return
         try:
-            lock = FileLock(self.path / ".lock", blocking=False).acquire()
+            lock = FileLock(self.path / LOCK, blocking=False).acquire()
         except Timeout:
             raise InputError(f"{self.path} is still running in another process. Stop that one first.") from None
         handler = logging.FileHandler(self.path / "run.log", encoding="utf-8", errors="backslashreplace")
@@ -126,6 +128,11 @@ class Run:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
+    def sync_metrics(self) -> None:
+        """So that a power cut leaves no checkpoint without its lines."""
+        with self._metrics.open("a") as file:
+            os.fsync(file.fileno())
+
     def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
         """Forget the steps after `step`, and a line that a kill has cut short. Returns the rest."""
         lines = self._metrics.read_text("utf-8").split("\n")[:-1] if self._metrics.exists() else []
@@ -147,10 +154,15 @@ def require_free(path: Path) -> None:
     if (path / "run.json").exists():
         how = "resume=True" if Run(path).verb == "fit" else f"`drillyard resume {path}`"
         raise InputError(f"{path} already holds a run. Choose another --out, or continue with {how}.")
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and not (path.is_dir() and _is_empty(path)):
         raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")
     if not (parent := next(folder for folder in path.resolve().parents if folder.exists())).is_dir():
         raise InputError(f"{path} cannot be made, because {parent} is a file. Choose another --out.")
+
+
+def _is_empty(path: Path) -> bool:
+    names = {file.name for file in path.iterdir()} - {LOCK}
+    return not names or (UNBORN in names and names <= {UNBORN, "config.toml", ".draft-config.toml", ".draft-run.json"})
 
 
 def free_place(out: str | None, name: str) -> Path:

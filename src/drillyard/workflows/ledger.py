@@ -74,6 +74,7 @@ class Ledger:
         if self._run and self.step > self.saved:
             tensors = {**tensors, "optimizer": optimizer.state() if optimizer else {}, "best": self.best.weights}
             state = state | {"monitor": self.monitor.state(), "best": self.best.state()}
+            self._run.sync_metrics()
             checkpoints.save(
                 self._run.checkpoints, Checkpoint(self.step, state, tensors), self._options.keep_checkpoints
             )

@@ -66,12 +66,13 @@ class WeightLearner:
                 self.average = {name: average[name].to(weight) for name, weight in self.network.weights().items()}
 
     def explorer(self) -> Policy:
-        options = self.options
+        options, self.sampler.trains = self.options, True
         return self._policy(
             Sampling(options.max_new_tokens, options.temperature, options.top_p, options.min_new_tokens)
         )
 
     def greedy(self, pattern: bool) -> Policy:
+        self.sampler.trains, self.network.played = False, None
         return self._policy(Sampling(self.options.max_new_tokens), pattern)
 
     def rest(self) -> None:
@@ -112,6 +113,7 @@ class WeightLearner:
 
     def _update(self) -> Figures:
         figures = self.optimizer.step()
+        self.network.played = None
         self.network.changed()
         self.watch.lap("optimizer")
         return figures

@@ -28,29 +28,35 @@ PRELUDE = (
 
 
 class Workspace(Shell):
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(Limits(), backend, [UV])
+    """`files` are there from the first command on."""
+
+    def __init__(self, backend: Backend, files: Mapping[str, bytes], output: int = Limits.output) -> None:
+        super().__init__(Limits(output=output), backend, [UV])
+        self._files = files
 
     def run(self, command: str, files: Mapping[str, bytes] | None = None) -> Result:
+        files, self._files = {**self._files, **(files or {})}, {}
         return super().run(PRELUDE + command, files)
 
 
 def open_workspace(backend: Backend) -> Workspace:
     with _TRYING:
-        _try_once(backend)
-    return Workspace(backend)
+        cached = _try_once(backend)
+    return Workspace(backend, cached)
 
 
 _TRYING = threading.Lock()
 
 
 @cache
-def _try_once(backend: Backend) -> None:
-    # An installer that cannot run would look like an agent that cannot install.
-    with Workspace(backend) as workspace:
-        result = workspace.run("pip install trial && test -d lib/trial", wheel("trial", "1.0"))
-    if result.status != 0:
-        raise DrillyardError(f"uv cannot install packages in the sandbox ({result.output.strip()}). Reinstall uv.")
+def _try_once(backend: Backend) -> dict[str, bytes]:
+    """Returns what uv has found out about the interpreter, which takes four fifths of a first installation."""
+    with Workspace(backend, wheel("trial", "1.0"), output=10**6) as workspace:
+        # An installer that cannot run would look like an agent that cannot install.
+        if (result := workspace.run("pip install trial && test -d lib/trial")).status != 0:
+            raise DrillyardError(f"uv cannot install packages in the sandbox ({result.output.strip()}). Reinstall uv.")
+        paths = workspace.run("ls .cache/interpreter-*/*/* 2>&-").output.split()
+        return {path: bytes.fromhex(workspace.run(f"od -An -v -tx1 {path}").output) for path in paths}
 
 
 def wheel(package: str, version: str) -> dict[str, bytes]:

@@ -1,0 +1,105 @@
+"""Who sees whom in a forward pass, and what is kept of earlier passes.
+
+One mask over the whole forest would grow with its square. Instead, neighbouring branches form blocks, and each block
+attends to the union of its own paths.
+"""
+
+import mmap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drillyard.machine import upload
+from drillyard.model.forest import Branch, Nodes, shared_length
+from drillyard.model.fused import Paths
+
+BLOCK = 128  # new nodes of one branch in a block
+CALL_COST = 3000  # the overhead of one more block, in query-key pairs
+WIDER = 8  # on a GPU, where a call costs far more than arithmetic does
+ROUND = 32  # a block's keys are padded to a multiple of this, since oneDNN compiles a kernel for each new shape
+
+
+class Cache:
+    """Per-node tensors of the nodes computed so far. Pages that are never written cost no memory."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.slots: dict[object, Tensor] = {}
+
+    def put(self, name: object, first: int, rows: Tensor) -> Tensor:
+        """Store the rows of nodes `first` onward, and return those of all nodes."""
+        if name not in self.slots and not rows.is_cpu:
+            self.slots[name] = rows.new_empty(self.capacity, *rows.shape[1:])
+        elif name not in self.slots:
+            # Pages of its own: in the allocator's heap, the untouched ones would be handed out and touched later.
+            pages = mmap.mmap(-1, self.capacity * rows[0].nbytes, mmap.MAP_PRIVATE)
+            self.slots[name] = torch.frombuffer(pages, dtype=rows.dtype).view(self.capacity, *rows.shape[1:])
+        self.slots[name][first : first + len(rows)] = rows
+        return self.slots[name]
+
+    def keep(self, nodes: Sequence[int]) -> None:
+        """These become the first nodes, and the rest is free."""
+        for slot in self.slots.values():
+            slot[: len(nodes)] = slot[upload(np.array(nodes, np.int64), slot.device)]
+
+
+class Block(NamedTuple):
+    queries: slice  # among the new nodes
+    keys: Tensor  # [key heads * keys]: rows of a tensor [nodes * key heads, width], head by head
+    mask: Tensor  # [queries, 1, keys], to be added
+
+
+class Plan:
+    """For the new nodes of `branches`. All layers share it."""
+
+    def __init__(
+        self, branches: Sequence[Branch], device: torch.device, cache: Cache | None = None, fused: bool = False
+    ) -> None:
+        self.cache, self.paths = cache, Paths(branches, device) if fused else None
+        self.first = int(branches[0].path[branches[0].start])
+        self._branches, self._device = branches, device
+        self._blocks: dict[object, list[Block]] = {}
+
+    def blocks(self, window: int | None, heads: int, dtype: torch.dtype) -> list[Block]:
+        if (kind := (window, heads, dtype)) not in self._blocks:
+            wider = 1 if self._device.type == "cpu" else WIDER
+            pieces = [piece for branch in self._branches for piece in branch.pieces(BLOCK * wider)]
+            blocks, done = self._blocks.setdefault(kind, []), 0
+            for members in _joined(pieces, CALL_COST * wider**3):
+                keys = np.unique(np.concatenate([branch.path for branch in members]))
+                mask = _mask(members, keys, window)
+                rows = np.resize(keys, mask.shape[1]) * heads + np.arange(heads)[:, None]
+                parts = upload(rows.ravel(), self._device), upload(mask[:, None], self._device).to(dtype)
+                blocks.append(Block(slice(done, done := done + len(mask)), *parts))
+        return self._blocks[kind]
+
+
+def _joined(branches: Sequence[Branch], call_cost: int) -> list[list[Branch]]:
+    """Join a branch to the block before it while the masked-out work costs less than another block."""
+    blocks: list[list[Branch]] = []
+    queries = keys = 0
+    for branch in branches:
+        length = len(branch.path)
+        added = length - shared_length(blocks[-1][-1].path, branch.path) if blocks else length
+        if blocks and (queries + len(branch)) * (keys + added) <= queries * keys + len(branch) * length + call_cost:
+            blocks[-1].append(branch)
+            queries, keys = queries + len(branch), keys + added
+        else:
+            blocks.append([branch])
+            queries, keys = len(branch), length
+    return blocks
+
+
+def _mask(block: Sequence[Branch], keys: Nodes, window: int | None) -> np.ndarray[Any, np.dtype[np.float32]]:
+    mask = np.full((sum(map(len, block)), len(keys) + -len(keys) % ROUND), -np.inf, np.float32)
+    row = 0
+    for branch in block:
+        depths = np.arange(len(branch.path))
+        distance = depths[branch.start :, None] - depths
+        seen = (distance >= 0) & (distance < (window or len(depths)))
+        mask[row : row + len(branch), np.searchsorted(keys, branch.path)] = np.where(seen, 0.0, -np.inf)
+        row += len(branch)
+    return mask
