@@ -96,6 +96,19 @@ def test_files_and_the_workspace_are_limited(shell):
     assert "No space" in shell.run("for name in a b c d e; do cp big $name; done").output
 
 
+@pytest.mark.parametrize("place", [".", "a/b"])
+def test_under_landlock_a_command_that_fills_the_workspace_is_killed(place):
+    with Shell(Limits(disk=2**22), "Landlock") as shell:
+        fill = f"mkdir -p {place}; while :; do head -c 999999 /dev/zero > {place}/$((n += 1)); sleep 0.02; done"
+        assert shell.run(fill).status == 137
+
+
+def test_a_command_cannot_start_ever_more_processes(shell):
+    if not (os.getuid() == 0 or shell.run("[ $PPID = 1 ]").status == 0):
+        pytest.skip("An ordinary user's Landlock sandboxes share a limit of thousands.")
+    assert "fork" in shell.run("(for n in $(seq 30); do sleep 99 & done)").output
+
+
 @isolated
 def test_processes_are_limited(shell):
     shell.run("for n in $(seq 30); do sleep 99 & done")

@@ -16,6 +16,8 @@ from drillyard.errors import DrillyardError, InputError
 from drillyard.views import findings, tuning, words
 from drillyard.views.transcript import printable
 
+READERS = "report", "episodes", "export", "push", "chat"  # often run within a folder that is someone else's
+
 
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -29,7 +31,7 @@ def main(argv: list[str] | None = None) -> int:
         if processes > 1 and arguments["command"] not in ("train", "sft", "resume"):
             raise InputError("Only train, sft and resume run in several processes. Run this without torchrun.")
         as_json = arguments.pop("json", False)
-        if os.getcwd() not in sys.path:
+        if arguments["command"] not in READERS and os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for package.module:Class, as `python -m` would find it
         output = sys.stderr if as_json else sys.stdout
         with redirect_stdout(sys.stderr):  # an environment's own prints

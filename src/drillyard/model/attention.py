@@ -67,7 +67,7 @@ def _by_head(rows: Tensor, block: Block) -> Tensor:
 
 
 def _by_node(rows: Tensor, block: Block) -> Tensor:
-    return rows.unflatten(1, (len(block.mask), -1)).transpose(0, 1)
+    return rows.view(len(rows), len(block.mask), -1, rows.shape[2]).transpose(0, 1)
 
 
 class _Attention(torch.autograd.Function):

@@ -74,7 +74,7 @@ class Exporter:
                 shutil.copyfile(file, target)
         else:
             self._merge(folder)
-        if not self._is_gguf and AutoTokenizer.from_pretrained(folder).get_vocab() != self._chat.tokenizer.get_vocab():
+        if not self._is_gguf and self._vocabulary(folder) != self._chat.tokenizer.get_vocab():
             raise DrillyardError("The exported tokenizer differs from the run's, so nothing was written.")
         model, gaps = self._reloaded(folder), []
         with torch.inference_mode():
@@ -142,6 +142,11 @@ class Exporter:
                 raise InputError(
                     "This model's chat template cannot be written for Ollama or llama.cpp. Use --format merged."
                 )
+
+    def _vocabulary(self, folder: Path) -> dict[str, int]:
+        return dict(
+            AutoTokenizer.from_pretrained(folder, trust_remote_code=self._options.trust_remote_code).get_vocab()
+        )
 
     def _reloaded(self, folder: Path) -> Any:
         """By transformers and PEFT alone."""

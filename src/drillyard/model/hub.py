@@ -45,12 +45,23 @@ def base_of(folder: Path) -> str | None:
     """The base model, where the folder holds an adapter."""
     if not (config := folder / "adapter_config.json").is_file():
         return None
-    if not any(folder.glob("adapter_model.*")):
+    if not any(folder.glob("adapter_model.safetensors" if in_a_run(folder) else "adapter_model.*")):
         raise InputError(f"The adapter in {folder} has no weights: adapter_model.safetensors is missing.")
     try:
-        return str(json.loads(config.read_bytes())["base_model_name_or_path"])
+        settings = json.loads(config.read_bytes())
+        base = str(settings["base_model_name_or_path"])
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{config} is damaged: it must be JSON that names base_model_name_or_path.") from None
+    if settings.get("megatron_config"):
+        raise InputError(
+            f"{config} has megatron_config, for which PEFT would import a module that it names. Remove it."
+        )
+    return base
+
+
+def in_a_run(folder: Path) -> bool:
+    """A run writes no pickle, so none is read from one."""
+    return folder.is_dir() and any((place / "run.json").is_file() for place in (folder / "_").resolve().parents)
 
 
 def licence_of(name: str, cache: str | None) -> str | None:

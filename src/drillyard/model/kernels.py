@@ -52,11 +52,11 @@ class Projection:
     """Frozen linear layers that read the same rows, as one product, with the LoRA factors of those that have any."""
 
     def __init__(self, layers: Sequence[Any], pack: bool) -> None:
-        bases = [layer.base_layer if isinstance(layer, LoraLinear) else layer for layer in layers]
+        bases: list[Any] = [layer.base_layer if isinstance(layer, LoraLinear) else layer for layer in layers]
         self._weights, self._pack = [base.weight.detach() for base in bases], pack
         self._widths = [len(weight) for weight in self._weights]
         self._bias = None if bases[0].bias is None else torch.cat([base.bias.detach() for base in bases])
-        self._adapted = [layer for layer in layers if isinstance(layer, LoraLinear)]
+        self._adapted: list[Any] = [layer for layer in layers if isinstance(layer, LoraLinear)]
         self.factors = [part["default"].weight for layer in self._adapted for part in (layer.lora_A, layer.lora_B)]
         ranks = [layer.r["default"] if isinstance(layer, LoraLinear) else 0 for layer in layers]
         # Where each adapted layer stands among the ranks and among the outputs.

@@ -16,7 +16,7 @@ from drillyard.machine import find_device
 from drillyard.model import adapters, agents
 from drillyard.model.chat import Chat, ensure_template
 from drillyard.model.dialect import Dialect
-from drillyard.model.hub import base_of, fetching
+from drillyard.model.hub import base_of, fetching, in_a_run
 from drillyard.model.kernels import best_precision
 from drillyard.model.network import Network
 from drillyard.model.sizing import require_room, room_on
@@ -105,6 +105,7 @@ def load_model(source: str, options: ModelOptions, chat: Chat) -> Any:
         with fetching(base, options) as hub:
             require_room(AutoConfig.from_pretrained(base, **hub), options, precision, device)
             more = _in_four_bits(precision, device) if options.quantize else {}
+            more |= {"use_safetensors": True} if in_a_run(Path(base)) else {}
             where = {key: hub[key] for key in ("local_files_only", "cache_dir")}
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 base, dtype=getattr(torch, precision), adapter_kwargs=where, output_loading_info=True, **hub, **more

@@ -92,8 +92,8 @@ class Network:
         return hidden
 
     def _hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None, tokens: Tensor | None) -> Tensor:
-        if cache is None and (hidden := self._recalled(forest, branches)) is not None:
-            return hidden
+        if cache is None and (recalled := self._recalled(forest, branches)) is not None:
+            return recalled
         if not self.shares:
             rows = [self._tensor([[forest.tokens[node] for node in branch.path]]) for branch in branches]
             states = [self._body(input_ids=row, use_cache=False).last_hidden_state[0] for row in rows]

@@ -103,7 +103,7 @@ class _Layer:
 
     def _parted(self, heads: Tensor) -> Sequence[Tensor]:
         """Queries and keys together, and values."""
-        return heads.unflatten(1, (-1, self._module.head_dim)).tensor_split([sum(self._counts)], 1)
+        return heads.view(len(heads), -1, self._module.head_dim).tensor_split([sum(self._counts)], 1)
 
     def _turned(self, heads: Tensor, turn: Turn) -> tuple[Tensor, Tensor, Tensor]:
         pairs, value = self._parted(heads)

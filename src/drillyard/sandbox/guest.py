@@ -12,14 +12,21 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def watch(child: int, pipes: tuple[int, int]) -> None:
+def watch(child: int, pipes: tuple[int, int], terms: "dict[str, Any]") -> None:
     def end(*_: object) -> None:
         supervisor.kill(child)
         os._exit(0)
 
+    def measure(*_: object) -> None:
+        if supervisor.is_overfull(terms):
+            end()
+        signal.setitimer(signal.ITIMER_REAL, supervisor.MEASURE)
+
     for descriptor in pipes:
         os.close(descriptor)
     signal.signal(signal.SIGCHLD, end)
+    signal.signal(signal.SIGALRM, measure)
+    signal.setitimer(signal.ITIMER_REAL, supervisor.MEASURE)
     if not os.waitpid(child, os.WNOHANG)[0]:
         os.read(0, 1)
     end()
@@ -28,7 +35,7 @@ def watch(child: int, pipes: tuple[int, int]) -> None:
 def main(role: str, terms: "dict[str, Any]", pipes: tuple[int, int], job: object) -> None:
     supervisor.move_in(terms)
     if child := os.fork():
-        watch(child, pipes)
+        watch(child, pipes, terms)
     os.setsid()
     supervisor.confine(terms)
     resource.setrlimit(resource.RLIMIT_CPU, (int(terms["seconds"]),) * 2)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 ISOLATED = os.getpid() == 1
 SPARE_PROCESSES = 2048  # where the limit counts all of the user's own processes too
+MEASURE = 0.1  # seconds between looks at the size of a workspace
 SETTLE = 1.0  # seconds to wait for signalled or new background processes to come to rest
 
 
@@ -118,15 +119,35 @@ def start(command: bytes, output: int, terms: "dict[str, Any]") -> int:
         os._exit(126)
 
 
-def finish(child: int, seconds: float) -> int:
+def is_overfull(terms: "dict[str, Any]") -> bool:
+    """Only bubblewrap's workspace has a size of its own. One that cannot be measured counts as too large."""
+    folders, size = ["."] if terms["rules"] else [], 0
+    while folders and size <= terms["disk"]:
+        try:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    size += max(entry.stat(follow_symlinks=False).st_size, 4096)
+                    folders += [entry.path] * entry.is_dir(follow_symlinks=False)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            return True
+    return bool(size > terms["disk"])
+
+
+def finish(child: int, terms: "dict[str, Any]") -> int:
     """The exit status, or -1 where time ran out."""
-    deadline = time.monotonic() + seconds
+    deadline, measured = time.monotonic() + terms["seconds"], time.monotonic()
     while (left := deadline - time.monotonic()) > 0:
         ended, status = os.waitpid(child, os.WNOHANG)
         if ended:
             code = os.waitstatus_to_exitcode(status)
             return code if code >= 0 else 128 - code
-        signal.sigtimedwait([signal.SIGCHLD], left) if sys.platform == "linux" else time.sleep(0.001)
+        if time.monotonic() > measured + MEASURE:
+            if is_overfull(terms):
+                kill(child)
+            measured = time.monotonic()
+        signal.sigtimedwait([signal.SIGCHLD], min(left, MEASURE)) if sys.platform == "linux" else time.sleep(0.001)
     kill(child)
     os.waitpid(child, 0)
     return -1
@@ -189,7 +210,7 @@ def serve() -> None:
                 with open(path, "wb") as file:
                     file.write(content)
             groups.append(start(command, output := new_output(), terms))
-            status = finish(groups[-1], terms["seconds"])
+            status = finish(groups[-1], terms)
             kill(groups.pop()) if terms["rules"] else settle()
             text = os.pread(output, terms["output"] + 1, 0)
             os.close(output)
