@@ -25,7 +25,7 @@ def without(technique):
     from drillyard.model import heap, kernels, network, stack
 
     if technique == "the tape":
-        network.Network._recalled = network.Network._tape = lambda *_: None
+        network.Network.record = lambda *_: None
     elif technique == "the stack":
         stack.Stack.serves = lambda _: False
     elif technique == "the stack and oneDNN":

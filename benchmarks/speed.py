@@ -96,8 +96,7 @@ def device():
     """Its fastest precision, and its best rate at one of the model's products, in operations a second."""
     import torch
 
-    from drillyard.machine import Stopwatch, find_device
-    from drillyard.model.kernels import best_precision
+    from drillyard.machine import Stopwatch, best_precision, find_device
 
     place, rates = find_device("auto"), []
     precision, watch, count = best_precision(place), Stopwatch(place), 1024 if place.type == "cpu" else 65536

@@ -5,7 +5,7 @@ import resource
 import sys
 import time
 from collections import defaultdict
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -27,6 +27,16 @@ def find_device(name: str) -> torch.device:
     if (device := torch.device(name)).type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     return device
+
+
+def best_precision(device: torch.device) -> Literal["float32", "bfloat16", "float16"]:
+    """bfloat16 where the device multiplies it natively. Elsewhere it is slow."""
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
+    if device.type != "cpu":
+        return "bfloat16" if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
+    capabilities = torch.cpu.get_capabilities()
+    return "bfloat16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "float32"
 
 
 def upload(values: Any, device: torch.device) -> torch.Tensor:

@@ -16,7 +16,10 @@ from toys import role_rows, untimed, write_rows
 
 MOMENTS = 20
 PROCESSES = multiprocessing.get_context("forkserver")  # which imports once
-PROCESSES.set_forkserver_preload([f"drillyard.workflows.{name}" for name in ("trainer", "weights", "tuner", "fit")])
+PROCESSES.set_forkserver_preload(
+    [f"drillyard.workflows.{name}" for name in ("trainer", "weights", "tuner", "fit")]
+    + ["transformers.models.llama.modeling_llama", "bitsandbytes", "matplotlib.figure", "pytest"]
+)
 
 
 def attempt(kind, model, out, last=None, seconds=None):

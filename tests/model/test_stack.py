@@ -19,6 +19,7 @@ PROMPTS = [(5, 6, 7), (5, 6, 7), (5, 6, 8, 9), (4,)]
         ("llama", {"attention_bias": True, "mlp_bias": True}, None),
         ("llama", {}, "k_proj,up_proj"),
         ("mistral", {"sliding_window": 12}, None),
+        ("llama", {"sliding_window": 12}, None),
         ("qwen2", {}, None),
         ("qwen3", {"head_dim": 16, "use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}, None),
     ],
@@ -72,8 +73,7 @@ def passes(monkeypatch):
 
 
 def played(network, pattern=None):
-    sampler, prompts = Sampler(network), PROMPTS
-    sampler.trains = True
+    sampler, prompts = Sampler(network, records=True), PROMPTS
     for _ in range(2):
         replies = sampler.sample(requests(prompts, pattern), Sampling(12, 0.8))
         rows = [(*prompt, *(draw.token for draw in draws)) for prompt, draws in zip(prompts, replies, strict=True)]
@@ -91,6 +91,22 @@ def test_the_backward_pass_reuses_what_the_sampler_computed(network, passes, cou
     passes.clear()
     assert_plain_gradient(network, samples[-count:])
     assert passes == []
+
+
+def test_a_recording_outlasts_other_weights_that_were_borrowed(network, passes):
+    samples = played(network)
+    own = score(network, samples, 1.0)
+    with network.using({name: 2 * weight for name, weight in network.weights().items()}):
+        assert not torch.allclose(score(network, samples, 1.0), own)
+    passes.clear()
+    assert_plain_gradient(network, samples)
+    assert passes == []
+
+
+def test_dropout_runs_without_the_stack_and_within_a_smaller_budget(network):
+    budget = network.forest_budget
+    with network.dropout(0.1, 0):
+        assert network.stack is None and network.forest_budget < budget / 2
 
 
 def test_only_what_the_sampler_left_out_is_computed(network, passes):

@@ -40,6 +40,14 @@ def test_it_plays_with_every_setting_stated_and_pays_once(kind):
         assert len(posts) == 16
 
 
+def test_new_weights_in_an_old_folder_miss_the_cache(tmp_path):
+    listed, file = {"data": [{"id": "m", "root": str(tmp_path)}]}, tmp_path / "model.safetensors"
+    with mock(lambda path, body: chat(lambda _: file.read_text())(path, body) or listed) as (url, _):
+        for weights in "12":
+            file.write_text(weights)
+            assert drillyard.load(f"openai:m@{url}").reply("Hi")["content"] == weights
+
+
 def test_new_weights_under_an_old_name_miss_the_cache():
     listed = {"models": [{"name": "m:latest", "digest": "1"}]}
     with mock(lambda path, body: chat(lambda _: listed["models"][0]["digest"])(path, body) or listed) as (url, _):

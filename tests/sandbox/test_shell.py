@@ -139,6 +139,15 @@ def test_nothing_outlives_a_killed_owner():
     assert ends(mark)
 
 
+def test_a_killed_owner_leaves_no_workspace():
+    script = (
+        "import os; from drillyard.sandbox.shell import *; shell = Shell(Limits(), 'Landlock');"
+        "shell.run('touch file'); print(shell._folder, flush=True); os.kill(os.getpid(), 9)"
+    )
+    folder = Path(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip())
+    assert folder.name.startswith("drillyard-") and any(not folder.exists() or time.sleep(0.1) for _ in range(100))
+
+
 def test_a_dead_sandbox_is_unavailable_and_not_a_result(shell):
     shell._process.stdin.write(b"not a request")
     with pytest.raises(Unavailable, match="sandbox stopped"):

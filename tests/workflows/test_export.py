@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
+import transformers
 from tiny import THINKER, save_tiny
 from toys import Echo, role_rows, write_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,6 +18,10 @@ import drillyard
 from drillyard import DrillyardError, InputError, Step
 from drillyard.cli.main import main
 from drillyard.model import exporting
+from drillyard.model.loading import load_chat
+from drillyard.options import ModelOptions
+from drillyard.records import Action, ToolCall
+from drillyard.runs.manner import Manner
 
 SYSTEM = 'Say the digit. It\'s {{ not }} a \\ """template""".'
 
@@ -120,6 +125,14 @@ def test_tools_come_along(native, quick, tmp_path):
     template = gguf.GGUFReader(tmp_path / "out/model.gguf").fields["tokenizer.chat_template"].contents()
     assert "With a {hand}." in template and ".ToolCalls" in (tmp_path / "out/Modelfile").read_text()
     assert json.loads((tmp_path / "out/manner.json").read_text())["tools"][0]["function"]["name"] == "wave"
+
+    drillyard.export(quick["out"], format="merged", out=tmp_path / "merged")
+    tools, call = Manner.read(tmp_path / "merged").tools, ToolCall("wave", {"hand": "é"})
+    messages = [{"role": "system", "content": "Hi."}, {"role": "user", "content": "1"}]
+    messages += [Action("So", tool_calls=[call, call]).message(), *[{"role": "tool", "content": "Done."}] * 2]
+    render = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").apply_chat_template
+    expected = load_chat(str(quick["out"] / "adapter"), ModelOptions(), 999).render(messages, tools, True)
+    assert render(messages, tools=list(tools), add_generation_prompt=True, tokenize=False) == expected
 
 
 @pytest.mark.parametrize("format", ["merged", "gguf"])

@@ -217,3 +217,36 @@ def test_a_prompt_that_cannot_fit_is_named_before_training(quick, tmp_path):
     )
     with pytest.raises(InputError, match="line 7: The system prompt"):
         drillyard.train(file, **quick, reward=right, context=200)
+
+
+def test_no_run_is_tested_on_what_an_earlier_verb_taught_it(data, model, tmp_path):
+    columns = {"columns": "prompt=question,completion=answer", "steps": 1}
+    rows = drillyard.sft(data, model=model, out=tmp_path / "first", held_out=0.2, **columns)["data"]["agents"]["all"]
+    assert drillyard.evaluate(Quiz, tmp_path / "first", test_data=data)["episodes"] == rows["test"] == 4
+    again = drillyard.sft(data, model=tmp_path / "first", seed=1, held_out=0.5, dry_run=True, **columns)["data"]
+    assert again["agents"]["all"]["test"] <= 4 and "an earlier run trained on it" in again["dropped"]
+
+
+def test_a_runs_config_gives_eval_its_task(data, quick):
+    after = drillyard.train(Quiz, data=data, **quick | {"steps": 1}, temperature=1.5)["after"]
+    assert drillyard.evaluate(Quiz, quick["out"], config=quick["out"] / "config.toml") == after
+    with pytest.raises(InputError, match="is a run"):
+        drillyard.serve(quick["out"])
+
+
+def test_a_missing_player_and_tools_from_reset_are_refused_before_any_work(tmp_path):
+    class Asker(Env):
+        asks = ("seller",)
+
+        def reset(self, task):
+            self.tools = [{"name": "wave"}] * (not self.asks)
+            return "Hi"
+
+        async def step(self, action):
+            return Step(await self.ask("seller", action))
+
+    with pytest.raises(InputError, match="--player seller"):
+        drillyard.train(Asker, **NO_MODEL, out=tmp_path)
+    Asker.asks = ()
+    with pytest.raises(InputError, match="tools cannot be served"):
+        drillyard.serve(Asker, port=0)

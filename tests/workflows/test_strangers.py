@@ -75,6 +75,19 @@ def test_reading_a_strangers_run_runs_none_of_its_code(run, tmp_path, monkeypatc
     assert not list(tmp_path.glob("[am]*/*.py"))
 
 
+def test_a_learned_prompt_is_refused_and_not_ignored(run):
+    change(run / "adapter/adapter_config.json", peft_type="PROMPT_TUNING", num_virtual_tokens=4)
+    with pytest.raises(InputError, match="learned prompt"):
+        drillyard.load(run)
+
+
+def test_a_resume_needs_the_environment_as_it_was(quick, monkeypatch):
+    drillyard.train("toys:Echo", **quick, smoke=True)
+    monkeypatch.setattr("toys.Echo.notice", "Some faults are left out.")
+    with pytest.raises(InputError, match="Some faults are left out"):
+        drillyard.resume(quick["out"])
+
+
 @pytest.mark.parametrize("plant", ["adapter", "base", "module"])
 def test_pickles_and_imports_in_a_run_are_refused(run, model, plant, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("A pickle was read."))

@@ -9,9 +9,11 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from drillyard.data.files import NUMBERS_AS_TEXT, RawRow, column, named, read_rows, typed
+from drillyard.data.partition import key_of, plain
 from drillyard.data.sources import Source
 from drillyard.errors import InputError, unknown
 from drillyard.records import Action, Message, Split, tool_schema
@@ -39,11 +41,16 @@ class Conversation:
     text: str = ""
     tools: tuple[Message, ...] = ()
 
+    def key(self) -> str:
+        """The one that `train` gives a row which asks the same."""
+        asked = takewhile(lambda message: message["role"] != "assistant", self.messages)
+        return key_of(plain(" ".join(each["content"] for each in asked if each["role"] != "system") or self.text))
+
     def prompts(self) -> list[str]:
         """A digest of all that has been asked, after each user's message. Case and spacing make no difference."""
         digest, digests = hashlib.blake2b(digest_size=12), []
         for text in [message["content"] for message in self.messages if message["role"] == "user"] or [self.text]:
-            digest.update(" ".join(text.casefold().split()).encode(errors="replace") + b"\n")
+            digest.update(plain(text).encode(errors="replace") + b"\n")
             digests.append(digest.hexdigest())
         return digests
 

@@ -75,7 +75,9 @@ def _text(path: Path, label: str) -> str:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{label}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        raise InputError(
+            f"{label}, line {line}: this is not UTF-8 text. Save the file as UTF-8, in Excel as 'CSV UTF-8'."
+        ) from None
 
 
 def _json(path: Path, label: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:

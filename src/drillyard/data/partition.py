@@ -18,6 +18,16 @@ class Keyed(Protocol):
 R = TypeVar("R", bound=Keyed)
 
 
+def key_of(text: str) -> str:
+    """By which a run remembers what it was trained on, whichever verb made it."""
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
+
+
+def plain(text: str) -> str:
+    """Without case and spacing."""
+    return " ".join(text.casefold().split())
+
+
 def hold_out(rows: Sequence[R], given: Sequence[R], share: float, most: int, seed: str) -> tuple[list[R], list[R]]:
     """The rows that stay, and about `share` of those of each agent that has none among the `given` held-out rows.
 

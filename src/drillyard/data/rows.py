@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 
 from drillyard.data.conversations import as_chat
 from drillyard.data.files import RawRow, column, named, read_rows, typed
-from drillyard.data.partition import hold_out
+from drillyard.data.partition import hold_out, key_of, plain
 from drillyard.data.sources import Source, find_sources
 from drillyard.errors import InputError
 from drillyard.options import Options
@@ -77,9 +77,7 @@ def read_task_rows(options: Options, prompts: bool, validates: bool) -> Rows:
                 continue
             for row in _rows(source, options.columns, prompts):
                 whole = json.dumps(row, sort_keys=True, default=str)
-                row.key = key = hashlib.blake2b(
-                    (_asked(row) or whole).encode(errors="replace"), digest_size=12
-                ).hexdigest()
+                row.key = key = key_of(_asked(row) or whole)
                 row.name = names.setdefault(key, f"{'test ' * testing}{row.name}")
                 given["test" if testing else source.split].append(_Entry(row, key))
                 digest.update(whole.encode())
@@ -92,7 +90,7 @@ def _asked(row: Row) -> str:
         return ""
     if isinstance(question, list) and all(map(is_message, question)):
         question = " ".join(message["content"] for message in question if message["role"] != "system")
-    return " ".join(f"{question} {row.get('input') or ''} {row.get('context') or ''}".casefold().split())
+    return plain(f"{question} {row.get('input') or ''} {row.get('context') or ''}")
 
 
 def _parted(

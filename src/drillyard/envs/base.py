@@ -53,7 +53,9 @@ class Env:
         """A reply from the model that `--player NAME=P` names. It is batched across episodes, and never trained on."""
         if name not in self.players:
             asker = getattr(self, "__name__", type(self).__name__)  # in `score`, self is the class
-            raise InputError(f"{asker} asks the player '{name}'. Name a model with --player {name}=P.")
+            raise InputError(
+                f"{asker} asks the player '{name}'. Name a model with --player {name}=P, or pass {name}=random."
+            )
         return await self.players[name](checked_chat(messages), pattern)
 
     def close(self) -> Awaitable[None] | None:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -26,6 +26,7 @@ class Example:
 
     agent: str | None
     prompt: str  # a digest
+    key: str
     place: str
     pieces: tuple[tuple["array[int]", "array[int]"], ...]  # ids, and the positions of the targets
 
@@ -49,7 +50,8 @@ class Example:
 class Examples:
     """All of a run's rows. Every row that was read is in one of `splits`, or is counted in `dropped`."""
 
-    def __init__(self, corpus: Corpus, chat: Chat, options: SftOptions) -> None:
+    def __init__(self, corpus: Corpus, chat: Chat, options: SftOptions, taught: Set[str] = frozenset()) -> None:
+        """`taught` are the keys of the rows that the model has been trained on."""
         self._corpus, self._chat, self._cut = corpus, chat, list[Conversation]()
         given: dict[Split, list[Example]] = {split: [] for split in get_args(Split)}
         # A conversation that goes on from another has that one's prompt, or its first turns would be on both sides.
@@ -77,6 +79,7 @@ class Examples:
 
         train, more = hold_out(train, test, options.held_out, options.eval_rows, f"test/{options.seed}")
         test += more
+        test = self._without(test, [row for row in test if row.key in taught], "an earlier run trained on it")
         if options.eval_every:
             share = options.held_out or SftOptions.model_fields["held_out"].default
             train, more = hold_out(train, validation, share, options.eval_rows, f"validation/{options.seed}")
@@ -127,7 +130,7 @@ class Examples:
         if row.text and len(pieces) > 1:
             self._cut.append(row)
         packed = tuple((array("i", ids), array("i", positions)) for ids, positions in pieces)
-        return Example(row.agent, prompt, row.place, packed) if packed else None
+        return Example(row.agent, prompt, row.key(), row.place, packed) if packed else None
 
     def _turns(self, row: Conversation, chat: Chat) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
         """A long conversation keeps the turns that fit, from its start."""

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from torch import Tensor, nn
 
 from drillyard.errors import InputError
 
@@ -61,3 +63,28 @@ def make_room(model: Any, size: int, new: list[int]) -> None:
         weight = model.get_input_embeddings().weight
         spread, mean = torch.std_mean(weight[: min(new) : 8].float(), 0)
         weight[new] = (mean + spread * torch.randn(len(new), len(mean)).to(mean.device)).to(weight.dtype)
+
+
+class _TokenRows:
+    """The forward pass of an embedding or a head of which a few rows train. PEFT's own copies the whole matrix."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._base, self._rows = layer, layer.base_layer, layer.trainable_tokens_delta["default"]
+        self._ids = torch.tensor(layer.token_indices["default"], device=self._rows.device)
+        self._base.weight.data[self._ids] = 0  # the trained rows stand in for these, so they can simply be added
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        output: Tensor = self._base(inputs)
+        if self._layer.disable_adapters:
+            return output
+        rows = self._rows.to(output.dtype)
+        if isinstance(self._base, nn.Linear):
+            return output.index_add_(-1, self._ids, nn.functional.linear(inputs, rows))
+        own, scale = (inputs[..., None] == self._ids).to(rows.dtype) @ rows, self._layer._get_embed_scale()
+        return output.add(own if scale is None else own * scale.to(rows.dtype))
+
+
+def accelerate_rows(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, TrainableTokensLayer):
+            module.forward = _TokenRows(module)  # type: ignore[method-assign, assignment]

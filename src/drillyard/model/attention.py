@@ -93,6 +93,13 @@ def _general(query: Tensor, key: Tensor, value: Tensor, plan: Plan, window: int 
     return torch.cat(outputs).flatten(1, 2)
 
 
+def window_of(module: Any) -> int | None:
+    """Some architectures leave it to their mask. Others have none, although a converted model's config may name one."""
+    config = getattr(module, "config", None)
+    stray = type(config).__module__.startswith("transformers.") and not hasattr(type(config), "sliding_window")
+    return getattr(module, "sliding_window", None if stray else getattr(config, "sliding_window", None))
+
+
 def remembered(module: nn.Module, key: Tensor, value: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
     """The keys and values of all nodes, given those of the new ones."""
     if not plan.cache:
@@ -113,8 +120,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     key, value = remembered(module, key, value, plan)
-    # Some architectures leave the window to their mask and do not pass it on.
-    window = options.get("sliding_window", getattr(getattr(module, "config", None), "sliding_window", None))
+    window = options.get("sliding_window", window_of(module))
     scale = scaling or query.shape[-1] ** -0.5
     if plan.paths:
         return plan.paths.attend(query, key, value, window, scale)[None], None

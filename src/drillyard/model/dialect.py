@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
@@ -130,6 +131,17 @@ class Dialect:
         if not own.startswith(head := head if own.startswith(head) else head.rstrip(" ")):
             raise InputError("This model's chat template writes tool calls in a way that is not supported.")
         return own[len(head) :].removesuffix(tail)
+
+    def preamble(self) -> str:
+        """Jinja that does for tools what `render` does, to stand before the template."""
+        marks = ("<tool_call>", "</tool_call><tool_call>", "</tool_call>")
+        plainly = {
+            "calls": not self._writes_calls and ((f"{LIST_MARK}[", ", ", "]") if LIST_MARK in self._source else marks),
+            "results": not self._reads_results,
+            "tools": not self._shows_tools and PLAIN_TOOLS,
+        }
+        rules = Path(__file__).with_name("tools.jinja").read_text().strip()
+        return f"{{% set plainly = {json.dumps(plainly)} %}}{rules}"
 
     def _legible(self, messages: Sequence[Message]) -> list[Message]:
         legible: list[Message] = []

@@ -117,6 +117,7 @@ class Exporter:
             defaults += (
                 f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = {system} + messages %}}{{% endif %}}"
             )
+        defaults += self._chat.dialect.preamble() if self._tools else ""
         own = tokenizer.chat_template
         tokenizer.chat_template = (
             defaults + own if isinstance(own, str) else {name: defaults + text for name, text in own.items()}

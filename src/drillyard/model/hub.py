@@ -52,6 +52,8 @@ def base_of(folder: Path) -> str | None:
         base = str(settings["base_model_name_or_path"])
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{config} is damaged: it must be JSON that names base_model_name_or_path.") from None
+    if settings.get("num_virtual_tokens"):
+        raise InputError(f"The adapter in {folder} is a learned prompt, which cannot be run here. Give a LoRA adapter.")
     if settings.get("megatron_config"):
         raise InputError(
             f"{config} has megatron_config, for which PEFT would import a module that it names. Remove it."

@@ -7,25 +7,14 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
 from itertools import accumulate, pairwise
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
-from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
 PACK_LIMIT = 2**30  # prepacking keeps a second copy of the weights, so larger models go without
 FEW = 256  # rows, below which a product's overhead counts for more than its arithmetic
-
-
-def best_precision(device: torch.device) -> Literal["float32", "bfloat16", "float16"]:
-    """bfloat16 where the device multiplies it natively. Elsewhere it is slow."""
-    if device.type == "cuda":
-        return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
-    if device.type != "cpu":
-        return "bfloat16" if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
-    capabilities = torch.cpu.get_capabilities()
-    return "bfloat16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "float32"
 
 
 @cache
@@ -160,25 +149,6 @@ class _Linear(torch.autograd.Function):
         return None, to_rows, *to_factors
 
 
-class _TokenRows:
-    """The forward pass of an embedding or a head of which a few rows train. PEFT's own copies the whole matrix."""
-
-    def __init__(self, layer: Any) -> None:
-        self._layer, self._base, self._rows = layer, layer.base_layer, layer.trainable_tokens_delta["default"]
-        self._ids = torch.tensor(layer.token_indices["default"], device=self._rows.device)
-        self._base.weight.data[self._ids] = 0  # the trained rows stand in for these, so they can simply be added
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        output: Tensor = self._base(inputs)
-        if self._layer.disable_adapters:
-            return output
-        rows = self._rows.to(output.dtype)
-        if isinstance(self._base, nn.Linear):
-            return output.index_add_(-1, self._ids, nn.functional.linear(inputs, rows))
-        own, scale = (inputs[..., None] == self._ids).to(rows.dtype) @ rows, self._layer._get_embed_scale()
-        return output.add(own if scale is None else own * scale.to(rows.dtype))
-
-
 def has_kernels(model: nn.Module) -> bool:
     """Whether this build of PyTorch has oneDNN's products for the model's processor and precision."""
     weight = next(model.parameters())
@@ -202,9 +172,6 @@ def projects(module: Any) -> bool:
 
 def accelerate(model: nn.Module, but: Iterable[nn.Module] = ()) -> list[Projection]:
     """Give every frozen linear layer the fast forward pass, where there are kernels for it."""
-    for module in model.modules():
-        if isinstance(module, TrainableTokensLayer) and "forward" not in vars(module):
-            module.forward = _TokenRows(module)  # type: ignore[method-assign, assignment]
     if not has_kernels(model):
         return []
     layers = [module for module in model.modules() if projects(module)]

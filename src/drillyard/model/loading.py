@@ -12,12 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 from drillyard import team
 from drillyard.errors import InputError, unknown
-from drillyard.machine import find_device
+from drillyard.machine import best_precision, find_device
 from drillyard.model import adapters, agents
 from drillyard.model.chat import Chat, ensure_template
 from drillyard.model.dialect import Dialect
 from drillyard.model.hub import base_of, fetching, in_a_run
-from drillyard.model.kernels import best_precision
 from drillyard.model.network import Network
 from drillyard.model.sizing import require_room, room_on
 from drillyard.options import ModelOptions, ReplyOptions, SftOptions, TuningOptions

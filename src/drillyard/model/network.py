@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -20,14 +20,16 @@ from drillyard import team
 from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.machine import Stopwatch, upload
 from drillyard.model import adapters, attention, kernels
-from drillyard.model.agents import write_agents
+from drillyard.model.agents import accelerate_rows, write_agents
+from drillyard.model.cache import Cache
 from drillyard.model.chat import Chat
 from drillyard.model.forest import Branch, Forest, Nodes
 from drillyard.model.fused import has_kernel
 from drillyard.model.heap import Heap
-from drillyard.model.plan import Cache, Plan
+from drillyard.model.plan import Plan
+from drillyard.model.probe import Probe
 from drillyard.model.stack import Stack
-from drillyard.model.tape import Played, Tape
+from drillyard.model.tape import Recording, Tape
 
 log = logging.getLogger(__name__)
 VALUE_HEAD = "value_head.safetensors"
@@ -54,17 +56,19 @@ class Network:
         self.watch = Stopwatch(self.device)
         self._value_head: nn.Linear | None = None
         self._fused = has_kernel(self.device, self._lm.dtype)
+        accelerate_rows(model)
         stacks = Stack.serves(self._body) and not (recompute or self._fused)
         self.stack = Stack(self._body, kernels.packs(model)) if stacks else None
-        self._layers = kernels.accelerate(model, self._body.layers.modules() if self.stack else ())
-        self.played: Played | None = None  # left by a sampler, for the backward pass
-        self._offload = False
+        self._projections = kernels.accelerate(model, self._body.layers.modules() if self.stack else ())
+        self._recording: Recording | None = None
+        self._offload = self._drops = False
         self.scaler = torch.GradScaler(self.device.type) if self._lm.dtype == torch.float16 and self.trainable else None
         if self.scaler:  # which starts it, even in a process that never has a loss
             self.scaler.scale(torch.ones(1, device=self.device))
         self.shares = True  # false for a model that cannot run on a forest
         cache_bytes = self._probe()
-        self.cache_budget = int(memory * 2**30 / cache_bytes)
+        self.cache_budget = int(memory * 2**30 / cache_bytes)  # in nodes, as is `forest_budget`
+        self._memory = memory
         kept = self._activation_bytes() if self.trainable else cache_bytes
         if recompute:
             kept = 3 * kept / self._recompute()  # one layer with its gradients
@@ -92,8 +96,8 @@ class Network:
         return hidden
 
     def _hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None, tokens: Tensor | None) -> Tensor:
-        if cache is None and (recalled := self._recalled(forest, branches)) is not None:
-            return recalled
+        if cache is None and (reused := self._reused(forest, branches)) is not None:
+            return reused
         if not self.shares:
             rows = [self._tensor([[forest.tokens[node] for node in branch.path]]) for branch in branches]
             states = [self._body(input_ids=row, use_cache=False).last_hidden_state[0] for row in rows]
@@ -107,27 +111,36 @@ class Network:
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
-    def _tape(self, forest: Forest) -> Tape | None:
-        """A played forest is recorded for as long as all of it fits the budget."""
-        if self.played and self.played.forest is forest and len(forest) > self.forest_budget:
-            self.played = None
-        return self.played.tape if self.played and self.played.forest is forest else None
+    def record(self, forest: Forest, cache: Cache) -> None:
+        """Keep what is computed of this new forest for the backward pass, until the weights change."""
+        self._recording = Recording(forest, cache, Tape()) if self.stack else None
 
-    def _recalled(self, forest: Forest, branches: Sequence[Branch]) -> Tensor | None:
-        """A whole forest's states from what the sampler computed, where that still holds and lacks little."""
-        if not (self.stack and (played := self.played) and played.version == self.version):
+    def discard(self, forest: Forest | None = None) -> None:
+        """Drop the recording of this forest, or any."""
+        if self._recording and forest in (None, self._recording.forest):
+            self._recording = None
+
+    def _tape(self, forest: Forest) -> Tape | None:
+        """A forest is recorded for as long as all of it fits the budget."""
+        if self._recording and len(forest) > self.forest_budget:
+            self.discard(forest)
+        return self._recording.tape if self._recording and self._recording.forest is forest else None
+
+    def _reused(self, forest: Forest, branches: Sequence[Branch]) -> Tensor | None:
+        """A whole forest's states from the recording, where the nodes that it lacks still fit."""
+        if not (self.stack and (recording := self._recording)):
             return None
         rows = [[forest.tokens[node] for node in branch.path] for branch in branches]
-        if len(played.forest) + played.forest.missing(rows) > min(self.forest_budget, played.cache.capacity):
-            self.played = None
+        if len(recording.forest) + recording.forest.missing(rows) > min(self.forest_budget, recording.cache.capacity):
+            self.discard()
             return None
-        grown = list(map(played.forest.grow, rows))
+        grown = list(map(recording.forest.grow, rows))
         if new := [branch for branch in grown if len(branch)]:  # such as the last tokens that a pattern forced
             with torch.inference_mode():
-                self.extend(played.forest, new, played.cache)
+                self.extend(recording.forest, new, recording.cache)
         nodes = np.concatenate([there.path[here.start :] for here, there in zip(branches, grown, strict=True)])
         tokens, depths, plan = self._tensor(forest.tokens), self._tensor(_depths(branches)), Plan(branches, self.device)
-        return self.stack.recalled(tokens, depths, plan, played.tape, self._tensor(nodes))
+        return self.stack.taped(tokens, depths, plan, recording.tape, self._tensor(nodes))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits [nodes, vocabulary], with any scaling and capping that follows the head."""
@@ -205,19 +218,20 @@ class Network:
 
     def changed(self) -> None:
         """Call after any change to the trainable weights."""
-        self.version += 1
-        for layer in [*self._layers, *(self.stack.projections if self.stack else ())]:
+        self.version, self._recording = self.version + 1, None
+        for layer in [*self._projections, *(self.stack.projections if self.stack else ())]:
             layer.refresh()
 
     @contextmanager
     def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        """Run with other values of the trainable weights for a while."""
-        own = self.snapshot()
+        """Run with other values of the trainable weights for a while. What was cached before holds again afterwards."""
+        own, before = self.snapshot(), (self.version, self._recording)
         try:
             self.assign(weights)
             yield
         finally:
             self.assign(own)
+            self.version, self._recording = before
 
     @contextmanager
     def dropout(self, rate: float, seed: int) -> Iterator[None]:
@@ -233,6 +247,8 @@ class Network:
         stack, self.stack = self.stack, None
         try:
             with torch.random.fork_rng(devices=[self.device] * (self.device.type == "cuda")):
+                if stack and not self._drops:  # autograd keeps more of a node than the stack does
+                    self._drops, self.forest_budget = True, int(self._memory * 2**30 / self._activation_bytes())
                 torch.manual_seed(seed)
                 yield
         finally:
@@ -266,36 +282,24 @@ class Network:
     @torch.no_grad()
     def _probe(self) -> int:
         """Switch to forest attention if it gives the plain logits. Returns the bytes that a cached node takes."""
-        stem = self.chat.encode("The server is down, so")
-        rows = [stem + self.chat.encode(text) for text in (" we read its log.", " nobody can work today.")]
-        plain = self._lm(input_ids=self._tensor(rows[-1:]), use_cache=False).logits[0, len(stem) :].float()
-        tolerance = 1e-3 if self._lm.dtype == torch.float32 else 0.08
-
-        def agrees(cache: Cache) -> bool:
-            forest = Forest()
-            self.hidden(forest, [forest.grow(stem)], cache)
-            logits = self.logits(self.hidden(forest, [forest.grow(row) for row in rows], cache)[-len(plain) :])
-            return bool(((logits - plain).std(1) <= tolerance * plain.std(1)).all())
-
-        cache, stock = Cache(sum(map(len, rows))), self._lm.config._attn_implementation
+        probe, stock = Probe(self._lm, self.chat, self.hidden, self.logits), self._lm.config._attn_implementation
         self._lm.set_attn_implementation(attention.NAME)
-        if self._fused and (fault := _fault(lambda: agrees(cache))):
+        if self._fused and (fault := probe.fault()):
             log.warning("Flash attention does not serve this model (%s), so PyTorch's general kernel is used.", fault)
             self._fused = False
-        if self.stack and not agrees(cache):
+        if self.stack and not probe.agrees():
             log.warning("This model's layers differ from their family's, so they run on transformers' slower code.")
-            self.stack = None
-            self._layers = kernels.accelerate(self.model)
+            self.stack, self._projections = None, kernels.accelerate(self.model)
         try:
-            self.shares = agrees(cache)
+            self.shares = bool(self.stack) or probe.agrees()
         except TypeError:  # the architecture does not hand the plan on to its attention
             self.shares = False
         if not self.shares:
             self._lm.set_attn_implementation(stock)
-            if not agrees(cache):
+            if not probe.agrees():
                 raise InputError(f"{type(self._lm).__name__} computes its logits in a way that is not supported.")
             log.warning("This model cannot share prefixes, so each row is computed whole, which is much slower.")
-        return sum(slot[0].nbytes for slot in cache.slots.values()) + 4 * int(self._config.hidden_size)
+        return sum(slot[0].nbytes for slot in probe.cache.slots.values()) + 4 * int(self._config.hidden_size)
 
     def _activation_bytes(self) -> float:
         """What the backward pass keeps for each node, measured as the growth from a short row to a longer one."""
@@ -322,10 +326,3 @@ class Network:
 
 def _depths(branches: Sequence[Branch]) -> Nodes:
     return np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
-
-
-def _fault(agrees: Callable[[], bool]) -> str:
-    try:
-        return "" if agrees() else "its logits differ"
-    except (RuntimeError, TypeError) as error:
-        return summary(error)

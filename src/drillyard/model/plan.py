@@ -1,10 +1,9 @@
-"""Who sees whom in a forward pass, and what is kept of earlier passes.
+"""Who sees whom in a forward pass.
 
 One mask over the whole forest would grow with its square. Instead, neighbouring branches form blocks, and each block
 attends to the union of its own paths.
 """
 
-import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from drillyard.machine import upload
+from drillyard.model.cache import Cache
 from drillyard.model.forest import Branch, Nodes, shared_length
 from drillyard.model.fused import Paths
 
@@ -20,30 +20,6 @@ BLOCK = 128  # new nodes of one branch in a block
 CALL_COST = 3000  # the overhead of one more block, in query-key pairs
 WIDER = 8  # on a GPU, where a call costs far more than arithmetic does
 ROUND = 32  # a block's keys are padded to a multiple of this, since oneDNN compiles a kernel for each new shape
-
-
-class Cache:
-    """Per-node tensors of the nodes computed so far. Pages that are never written cost no memory."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.slots: dict[object, Tensor] = {}
-
-    def put(self, name: object, first: int, rows: Tensor) -> Tensor:
-        """Store the rows of nodes `first` onward, and return those of all nodes."""
-        if name not in self.slots and not rows.is_cpu:
-            self.slots[name] = rows.new_empty(self.capacity, *rows.shape[1:])
-        elif name not in self.slots:
-            # Pages of its own: in the allocator's heap, the untouched ones would be handed out and touched later.
-            pages = mmap.mmap(-1, self.capacity * rows[0].nbytes, mmap.MAP_PRIVATE)
-            self.slots[name] = torch.frombuffer(pages, dtype=rows.dtype).view(self.capacity, *rows.shape[1:])
-        self.slots[name][first : first + len(rows)] = rows
-        return self.slots[name]
-
-    def keep(self, nodes: Sequence[int]) -> None:
-        """These become the first nodes, and the rest is free."""
-        for slot in self.slots.values():
-            slot[: len(nodes)] = slot[upload(np.array(nodes, np.int64), slot.device)]
 
 
 class Block(NamedTuple):

@@ -11,12 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from drillyard.errors import DrillyardError
 from drillyard.machine import ran_out, upload
+from drillyard.model.cache import Cache
 from drillyard.model.draws import draw
 from drillyard.model.forest import ROOT, Branch, Forest, Nodes, split
 from drillyard.model.network import Network
 from drillyard.model.pattern import Guide, Patterns, pack, restrict
-from drillyard.model.plan import Cache
-from drillyard.model.tape import Played, Tape
 from drillyard.records import Draw, Sampling
 
 log = logging.getLogger(__name__)
@@ -50,13 +49,13 @@ class _Row:
 
 
 class Sampler:
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, records: bool = False) -> None:
+        """It `records` where a backward pass will want what it computes."""
+        self.network, self._records = network, records
         self._patterns = Patterns(network.chat, network.vocabulary)
         self._unfinished = pack(~torch.isin(torch.arange(network.vocabulary), torch.tensor([*network.chat.stops])))
         self.ahead = 0 if network.device.type == "cpu" else AHEAD
         self.computed = 0  # nodes run through the model so far
-        self.trains = False  # whether a backward pass will want what it computes
         self.forget()
 
     def forget(self, capacity: int = 0) -> None:
@@ -110,15 +109,14 @@ class Sampler:
         network, holds = self.network, self._version == self.network.version
         if holds and len(self._forest) + self._forest.missing(prompts) + reserve <= self._cache.capacity:
             return
-        if network.played and network.played.forest is self._forest:
-            network.played = None
+        network.discard(self._forest)
         if (needed := Forest().missing(prompts) + reserve) <= self._cache.capacity and holds:
             self._forest, origins = self._forest.pruned(prompts)
             self._cache.keep(origins)
             return
         self.forget(max(network.cache_budget, needed))
-        if self.trains and network.stack:
-            network.played = Played(self._forest, self._cache, Tape(), self._version)
+        if self._records:
+            network.record(self._forest, self._cache)
 
     def _has_choice(self, row: _Row, sampling: Sampling) -> bool:
         """Take the tokens that the pattern forces, at no cost in decoding. False once the reply is complete."""

@@ -16,7 +16,7 @@ from drillyard.model.plan import Plan
 from drillyard.model.tape import Kept, Tape
 
 FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
-Turn = tuple[Tensor, Tensor]  # the cosines and signed sines of the rotary embedding [nodes, 1, width]
+Rotation = tuple[Tensor, Tensor]  # the cosines and signed sines of the rotary embedding [nodes, 1, width]
 
 
 class _Norm:
@@ -54,7 +54,7 @@ class _Layer:
         norms = layer.input_layernorm, layer.post_attention_layernorm
         self._first, self._second = (_Norm(norm.weight, norm.variance_epsilon) for norm in norms)
         self._counts = own.config.num_attention_heads, own.config.num_key_value_heads
-        self._window = getattr(own, "sliding_window", getattr(own.config, "sliding_window", None))
+        self._window = attention.window_of(own)
         self._by_head = None
         if hasattr(own, "q_norm"):
             weights = [
@@ -62,10 +62,10 @@ class _Layer:
             ]
             self._by_head = _Norm(torch.cat(weights), own.q_norm.variance_epsilon)
 
-    def forward(self, states: Tensor, turn: Turn, plan: Plan, kept: list[Kept] | None) -> Tensor:
+    def forward(self, states: Tensor, rotation: Rotation, plan: Plan, kept: list[Kept] | None) -> Tensor:
         into, out, up, down = self.projections
         heads, first = into.forward(self._first.forward(states))
-        query, key, value = self._turned(heads, turn)
+        query, key, value = self._positioned(heads, rotation)
         key, value = attention.remembered(self._module, key, value, plan)
         attended = attention.forward(query, key, value, plan, self._window).flatten(1)
         middle, second = out.forward(attended, states)
@@ -76,7 +76,7 @@ class _Layer:
             kept.append(Kept(states, heads, attended, middle, wide, torch.cat([first, second, third, fourth], 1)))
         return output
 
-    def backward(self, gradient: Tensor, kept: Kept, turn: Turn, plan: Plan) -> tuple[Tensor, list[Tensor]]:
+    def backward(self, gradient: Tensor, kept: Kept, rotation: Rotation, plan: Plan) -> tuple[Tensor, list[Tensor]]:
         """The gradients of the states and of the factors."""
         into, out, up, down = self.projections
         first, second, third, fourth = kept.narrow.split([each.rank for each in self.projections], 1)
@@ -89,11 +89,11 @@ class _Layer:
         gradient = back(to_normed).add_(gradient)
 
         to_attended, to_out = out.backward(gradient, kept.attended, second)
-        query, key, value = self._turned(kept.heads, turn)
+        query, key, value = self._positioned(kept.heads, rotation)
         to_query, to_key, to_value = attention.backward(
             to_attended.view(query.shape), query, key, value, plan, self._window
         )
-        to_pairs = _rotated(torch.cat([to_query.mul_(self._module.scaling), to_key], 1), turn, -1)
+        to_pairs = _rotated(torch.cat([to_query.mul_(self._module.scaling), to_key], 1), rotation, -1)
         if self._by_head:
             to_pairs = self._by_head.backward(self._parted(kept.heads)[0])[1](to_pairs)
         to_heads = [part.flatten(1) for part in (*to_pairs.split(self._counts, 1), to_value)]
@@ -105,15 +105,15 @@ class _Layer:
         """Queries and keys together, and values."""
         return heads.view(len(heads), -1, self._module.head_dim).tensor_split([sum(self._counts)], 1)
 
-    def _turned(self, heads: Tensor, turn: Turn) -> tuple[Tensor, Tensor, Tensor]:
+    def _positioned(self, heads: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         pairs, value = self._parted(heads)
-        pairs = _rotated(self._by_head.forward(pairs) if self._by_head else pairs, turn, 1)
+        pairs = _rotated(self._by_head.forward(pairs) if self._by_head else pairs, rotation, 1)
         query, key = pairs.tensor_split(self._counts[:1], 1)
         return query.mul_(self._module.scaling), key, value
 
 
-def _rotated(rows: Tensor, turn: Turn, direction: int) -> Tensor:
-    return (rows * turn[0]).addcmul_(rows.roll(rows.shape[2] // 2, 2), turn[1], value=direction)
+def _rotated(rows: Tensor, rotation: Rotation, direction: int) -> Tensor:
+    return (rows * rotation[0]).addcmul_(rows.roll(rows.shape[2] // 2, 2), rotation[1], value=direction)
 
 
 class Stack:
@@ -140,25 +140,25 @@ class Stack:
             tape = Tape()
             with torch.no_grad():
                 self.hidden(tokens, depths, plan, tape)
-            return self.recalled(tokens, depths, plan, tape)
+            return self.taped(tokens, depths, plan, tape)
         states = self._body.embed_tokens(tokens)
-        turn, kept = self._turn(states, depths), None if tape is None else list[Kept]()
+        rotation, kept = self._rotation(states, depths), None if tape is None else list[Kept]()
         for layer in self._layers:
-            states = layer.forward(states, turn, plan, kept)
+            states = layer.forward(states, rotation, plan, kept)
         if tape and kept:
             tape.add(kept, states)
         hidden: Tensor = self._body.norm(states)
         return hidden
 
-    def recalled(self, tokens: Tensor, depths: Tensor, plan: Plan, tape: Tape, nodes: Tensor | None = None) -> Tensor:
+    def taped(self, tokens: Tensor, depths: Tensor, plan: Plan, tape: Tape, nodes: Tensor | None = None) -> Tensor:
         """The same with a gradient, for these `nodes` of the tape, or else for all, which uses the tape up."""
         states = self._body.embed_tokens(tokens)
-        turn = self._turn(states, depths)
+        rotation = self._rotation(states, depths)
 
         def backward(gradient: Tensor) -> list[Tensor]:
             to_factors: list[Tensor] = []
             for layer, kept in zip(reversed(self._layers), tape.backwards(nodes), strict=True):
-                gradient, own = layer.backward(gradient, kept, turn, plan)
+                gradient, own = layer.backward(gradient, kept, rotation, plan)
                 to_factors[:0] = own
             return [gradient, *to_factors]
 
@@ -167,7 +167,7 @@ class Stack:
         hidden: Tensor = self._body.norm(link(tape.outputs(nodes), backward, states, *factors))
         return hidden
 
-    def _turn(self, states: Tensor, depths: Tensor) -> Turn:
+    def _rotation(self, states: Tensor, depths: Tensor) -> Rotation:
         cosines, sines = (part[0, :, None] for part in self._body.rotary_emb(states, depths[None]))
         sines[..., : sines.shape[2] // 2].neg_()
         return cosines, sines

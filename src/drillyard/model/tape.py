@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from drillyard.model.cache import Cache
 from drillyard.model.forest import Forest
-from drillyard.model.plan import Cache
 
 
 class Kept(NamedTuple):
@@ -39,7 +39,7 @@ class Tape:
         return torch.cat(self._outputs)[slice(None) if nodes is None else nodes]
 
     def backwards(self, nodes: Tensor | None) -> Iterator[Kept]:
-        """From the last layer to the first."""
+        """From the last layer to the first. Without `nodes` there is one pass, which is freed on the way."""
         for layer in reversed(range(len(self._passes[0]))):
             if nodes is None:
                 yield self._passes[0].pop()
@@ -48,10 +48,9 @@ class Tape:
                 yield Kept(*(torch.cat(pieces).index_select(0, nodes) for pieces in fields))
 
 
-class Played(NamedTuple):
-    """All that a sampler has computed, with the weights of `version`."""
+class Recording(NamedTuple):
+    """All that a sampler has computed with the weights as they are."""
 
     forest: Forest
     cache: Cache
     tape: Tape
-    version: int

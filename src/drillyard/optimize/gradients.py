@@ -40,7 +40,8 @@ class Monitor:
             self._faint = {}
         elif not self._raised("vanishing_gradient"):
             faint = [layer for layer, norm in self.layers().items() if (norm or 0) < VANISHING * total]
-            self._faint = {layer: self._faint.get(layer, 0) + 1 for layer in faint}
+            # PPO's own head has no gradient once it fits the returns.
+            self._faint = {layer: self._faint.get(layer, 0) + 1 for layer in faint if layer != "value_head"}
             if gone := [layer for layer, count in self._faint.items() if count >= FAINT_UPDATES]:
                 advice = "Look for saturated or dead activations after it, or add normalisation or skip connections."
                 self._alert("vanishing_gradient", gone[-1], f"has vanished beside the other layers'. {advice}")

@@ -26,5 +26,5 @@ Policy = Callable[[Sequence[View]], list[Reply]]  # one reply for each view
 class Rationed(Protocol):
     """A policy that is faster if the episodes that it has no room for wait until others have ended."""
 
-    def first(self, views: Sequence[View]) -> list[Reply]:
-        """Replies to one or more of the first views. It never parts equal ones."""
+    def first(self, tables: Sequence[Sequence[View]]) -> list[Reply]:
+        """Replies to all the views of one or more of the first tables."""

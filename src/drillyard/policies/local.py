@@ -1,6 +1,6 @@
 """A model whose weights are on this machine."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -20,22 +20,22 @@ class LocalPolicy:
     pattern: bool = True  # keep sampling to the action pattern
 
     def __call__(self, views: Sequence[View]) -> list[Reply]:
-        return self._replies(views, list(self._prompts(views)))
+        return self._replies(views, self._prompts(views))
 
-    def first(self, views: Sequence[View]) -> list[Reply]:
-        """Replies to as many of the first views as the cache holds at once."""
-        prompts, size, previous = list[Prompt](), 0, ROOT
-        for prompt in self._prompts(views):
-            ids = np.array(prompt.ids, np.int64)
-            size += len(ids) - shared_length(previous, ids) + self.sampling.max_new_tokens
-            if size > self.sampler.network.cache_budget and prompts and prompt.text != prompts[-1].text:
+    def first(self, tables: Sequence[Sequence[View]]) -> list[Reply]:
+        """Replies to as many of the first tables as the cache holds at once."""
+        views, prompts, size, previous = list[View](), list[Prompt](), 0, ROOT
+        for table in tables:
+            for prompt in (own := self._prompts(table)):
+                ids = np.array(prompt.ids, np.int64)
+                size, previous = size + len(ids) - shared_length(previous, ids) + self.sampling.max_new_tokens, ids
+            if views and size > self.sampler.network.cache_budget:
                 break
-            prompts.append(prompt)
-            previous = ids
-        return self._replies(views[: len(prompts)], prompts)
+            views, prompts = [*views, *table], prompts + own
+        return self._replies(views, prompts)
 
-    def _prompts(self, views: Sequence[View]) -> Iterator[Prompt]:
-        return (self.sampler.network.chat.prompt(view.episode, self.sampling.max_new_tokens) for view in views)
+    def _prompts(self, views: Sequence[View]) -> list[Prompt]:
+        return [self.sampler.network.chat.prompt(view.episode, self.sampling.max_new_tokens) for view in views]
 
     def _replies(self, views: Sequence[View], prompts: Sequence[Prompt]) -> list[Reply]:
         requests = [
@@ -52,11 +52,8 @@ class BorrowedPolicy:
     def __init__(
         self, network: Network, sampling: Sampling, switch: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._network, self._switch, self._policy = network, switch, LocalPolicy(Sampler(network), sampling)
+        self._switch, self._policy = switch, LocalPolicy(Sampler(network), sampling)
 
     def __call__(self, views: Sequence[View]) -> list[Reply]:
-        version = self._network.version
         with self._switch():
-            replies = self._policy(views)
-        self._network.version = version  # the weights are as they were, so every sampler's cache still holds
-        return replies
+            return self._policy(views)

@@ -87,7 +87,11 @@ class OpenAi:
         owners = {model.get("owned_by") for model in listed}
         self._extended |= bool(owners & {"llamacpp", "vllm"})
         if "llamacpp" not in owners:
-            return [model.get("root") for model in listed if model.get("id") == self._model]
+            roots = [model.get("root") for model in listed if model.get("id") == self._model]
+            folders = [Path(root) for root in roots if root and os.path.isabs(root)]  # which an export may replace
+            return roots + sorted(
+                file.stat().st_mtime_ns for folder in folders for file in folder.glob("*.safetensors")
+            )
         # It answers to any name with whatever it has loaded.
         root = Site(self.site.url.removesuffix("/v1"), self.site.headers.get("Authorization", "")[7:], self._seconds)
         file = Path((root.find("/props") or {}).get("model_path", ""))

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 
 from drillyard import team
 from drillyard.envs.loading import Recipe
@@ -128,13 +128,9 @@ class _Wave:
             futures.wait([closed or instance.retire() for instance, closed in self._closing.items()], GRACE)
 
     def _turn(self, tables: Sequence[Table], policy: Policy) -> list[Table]:
-        views = [
-            View(seat.episode, table.rules.action_pattern or None, seat.rng, table.expert, table.rules)
-            for table in tables
-            for seat in table.seats
-        ]
-        answered = policy.first(views) if isinstance(policy, Rationed) else policy(views)
-        replies, count = iter(answered), bisect(list(accumulate(len(table.seats) for table in tables)), len(answered))
+        views = [table.views() for table in tables]
+        answered = policy.first(views) if isinstance(policy, Rationed) else policy(list(chain(*views)))
+        replies, count = iter(answered), bisect(list(accumulate(map(len, views))), len(answered))
         jobs: list[tuple[Table, Callable[[], None]]] = []
         for table in tables[:count]:
             choices: dict[tuple[str, bool], list[tuple[Seat, Reply]]] = {}

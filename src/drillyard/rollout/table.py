@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from drillyard.errors import InputError, Unavailable
+from drillyard.policies.base import View
 from drillyard.records import Episode, Outcome, Reply, Row, Rules, Turn
 from drillyard.rollout.instance import Instance
 from drillyard.rollout.values import added, rewarded
@@ -54,6 +55,10 @@ class Table:
                 "The environment is marked deterministic, but the same task and actions gave other steps. "
                 "Draw from task.rng alone, or set deterministic = False."
             )
+
+    def views(self) -> list[View]:
+        pattern = self.rules.action_pattern or None
+        return [View(seat.episode, pattern, seat.rng, self.expert, self.rules) for seat in self.seats]
 
     def advance(self, replies: Sequence[Reply], parted: bool) -> None:
         """Take one turn. The replies all have the same text, though perhaps not the same tokens."""

@@ -6,7 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -52,7 +52,7 @@ class Run:
         require_free(path)
         path.mkdir(parents=True, exist_ok=True)
         about = {"format": FORMAT, "verb": verb, "id": uuid.uuid4().hex, "release": version("drillyard")}
-        with FileLock(path / LOCK):  # of two that start at once, one wins
+        with _locked(path):  # of two that start at once, one wins
             require_free(path)
             (path / UNBORN).touch()
             write_text(path / "config.toml", config.dumps(options))
@@ -66,10 +66,7 @@ class Run:
         if not team.leads():
             yield
             return
-        try:
-            lock = FileLock(self.path / LOCK, blocking=False).acquire()
-        except Timeout:
-            raise InputError(f"{self.path} is still running in another process. Stop that one first.") from None
+        lock = _locked(self.path)
         handler = logging.FileHandler(self.path / "run.log", encoding="utf-8", errors="backslashreplace")
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         handler.handleError = lambda record: None  # type: ignore[method-assign]  # the run's own writes report a full disk
@@ -141,6 +138,14 @@ class Run:
 
     def save_report(self, report: Mapping[str, Any]) -> None:
         write_text(self.path / "report.json", json.dumps(report, indent=2) + "\n")
+
+
+def _locked(path: Path) -> AbstractContextManager[object]:
+    """It waits a moment, for a process that only finds out that the folder is taken."""
+    try:
+        return FileLock(path / LOCK, timeout=0.5).acquire()
+    except Timeout:
+        raise InputError(f"{path} is still running in another process. Stop that one first.") from None
 
 
 def run_behind(model: str) -> Run | None:

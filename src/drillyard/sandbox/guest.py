@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 def watch(child: int, pipes: tuple[int, int], terms: "dict[str, Any]") -> None:
     def end(*_: object) -> None:
         supervisor.kill(child)
-        os._exit(0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        supervisor.leave(terms)
 
     def measure(*_: object) -> None:
         if supervisor.is_overfull(terms):

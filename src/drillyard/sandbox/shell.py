@@ -102,7 +102,8 @@ def launch(
     hidden = any(
         not parent.stat().st_mode & 1 for path in (PYTHON, *readable, Path(folder or "/")) for parent in path.parents
     )
-    return process, asdict(limits) | {"user": secrets.choice(SPARE_USERS), "rules": rules, "hidden": hidden}, folder
+    terms = {"user": secrets.choice(SPARE_USERS), "rules": rules, "hidden": hidden, "folder": folder}
+    return process, asdict(limits) | terms, folder
 
 
 def _new_folder(stack: ExitStack) -> str:

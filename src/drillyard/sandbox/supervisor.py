@@ -219,8 +219,15 @@ def serve() -> None:
     finally:
         for group in groups:
             kill(group)
+    leave(terms)
+
+
+def leave(terms: "dict[str, Any]") -> None:
+    """The owner removes the workspace too, unless it has been killed."""
+    if terms["folder"]:
+        os.execv("/bin/rm", ["rm", "-rf", terms["folder"]])
+    os._exit(0)
 
 
 if __name__ == "__main__":
     serve()
-    os._exit(0)

@@ -49,7 +49,7 @@ def training(figures: Mapping[str, Any]) -> list[str]:
     )
     rewards = f"{figures['first_reward']:.2f} in the first 50 to {figures['last_reward']:.2f} in the last"
     return [
-        f"Training episodes: {counts}. Mean reward went from {rewards}.",
+        f"Training episodes: {counts}." + f" Mean reward went from {rewards}." * (figures["episodes"] >= 100),
         "  by level:   " + ", ".join(f"L{level} {_brief(part)}" for level, part in figures["levels"].items()),
         "  by quarter: " + ", ".join(map(_brief, figures["quarters"])),
     ]

@@ -26,6 +26,8 @@ def holds_prompts(env: str, chosen: Mapping[str, Any]) -> bool:
         or not (Path(env).suffix.lower() in READERS or ((graded or Path(env).is_dir()) and ":" not in env))
     ):
         return False
+    if Path(env, "run.json").is_file():
+        raise InputError(f"{env} is a run, and no environment. Use its model with --policy, --model, chat or export.")
     if not graded:
         raise InputError(f"{env} is taken for prompts, which need a reward. Pass --reward file.py:function.")
     if chosen.get("data") and lasting_name(chosen["data"]) != lasting_name(env):

@@ -26,7 +26,8 @@ def rehearse(setting: Setting, options: Options, expert: bool = False) -> list[E
         episodes = arena.play(tasks, None, "")
         if expert:
             replace(arena, grader=None).play(tasks, scripted.expert, "")
-        if shapes or arena.grader or arena.recipe.has_score:
+        unbound = set(arena.recipe.cls.asks or ()) - set(options.player)
+        if shapes or arena.grader or arena.recipe.has_score or unbound:
             arena.play([*tasks[:1] * (GROUP - 1), *tasks], with_ids(scripted.at_random), "")
     except InputError as error:
         if not shapes and "'NoneType' object" in str(error) and ".reset raised" in str(error):

@@ -14,6 +14,7 @@ from drillyard.server.app import make_app
 from drillyard.server.guard import Guard
 from drillyard.web import is_loopback
 from drillyard.workflows.players import with_players
+from drillyard.workflows.rehearsal import rehearse
 from drillyard.workflows.setup import EnvLike, prepare
 
 SHORTEST_TOKEN = 12
@@ -28,7 +29,7 @@ def serve(env: EnvLike | None = None, **given: Any) -> None:
             f"Other machines can reach '{options.host}', so it needs a token. "
             f"Set DRILLYARD_TOKEN to a secret of {SHORTEST_TOKEN} characters or more, for the server and its clients."
         )
-    if setting.rows or setting.arena.rules.tools:
+    if setting.rows or setting.arena.rules.tools or any(episode.tools for episode in rehearse(setting, options)):
         raise InputError("Rows and tools cannot be served. Give the environment to `train` or `eval` itself.")
     setting = with_players(setting, options, None)
     app = Guard(make_app(setting.arena, setting.levels, options), token)

@@ -51,6 +51,15 @@ class Setting:
         count = min(count, len(self.rows.splits[split]) or 1) if self.rows else count
         return self.with_rows(draw_tasks(count, split, self.levels, seed, id), seed)
 
+    def epochs(self, drawn: int) -> float:
+        """How often so many tasks go through the training rows."""
+        return drawn / len(self.rows.splits["train"]) if self.rows else 0.0
+
+    def tell_grader(self, step: int, steps: int, drawn: int) -> None:
+        """Reward functions for TRL may read these in `trainer_state`."""
+        if grader := self.arena.grader:
+            vars(grader.state).update(global_step=step, max_steps=steps, epoch=self.epochs(drawn))
+
     def with_rows(self, tasks: list[Task], seed: object, start: int = 0) -> list[Task]:
         """Each gets the next row of its split's stream, from `start` on."""
         if not (self.rows and tasks):
@@ -63,6 +72,8 @@ def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tup
     """A given option beats the file that `config` names, and the file beats the environment's own defaults."""
     file, given = layers_of(given)
     named = file.pop("env", None)
+    if kind is not TrainOptions and "warm_start" in file:  # a run's own, of which the task is wanted
+        file = {key: value for key, value in file.items() if key in Options.model_fields and key != "top_p"}
     if not (env := env or named):
         raise InputError("Name an environment, such as devops or file.py:Class.")
     env, chosen = os.fspath(env) if isinstance(env, os.PathLike) else env, merge(kind, [file, given])

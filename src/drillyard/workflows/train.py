@@ -28,7 +28,7 @@ from drillyard.workflows.sft import resume_sft
 
 if TYPE_CHECKING:
     from drillyard.model.chat import Chat
-    from drillyard.workflows.trainer import Learner
+    from drillyard.workflows.learner import Learner
 
 WARM_START = 10  # steps, where the environment has an expert and no default of its own
 
@@ -53,7 +53,7 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
     for episode in played(rehearsal):
         if network := learner.model.network:
             _require_fit(network.chat, episode, options)
-    more = {"data": setting.rows.fingerprint} if setting.rows else {}
+    more = {"notice": setting.arena.rules.notice} | ({"data": setting.rows.fingerprint} if setting.rows else {})
     run = team.led(lambda: Run.create(out, "train", {"env": recipe.name} | learner.settings(), more))
     earlier, own = run_behind(options.model), setting.rows.splits["train"] if setting.rows else ()
     team.led(lambda: run.save_taught({row.key for row in own} | (earlier.taught() if earlier else set())))
@@ -100,6 +100,11 @@ def resume(
         if setting.rows and setting.rows.fingerprint != folder.about.get("data"):
             raise InputError(
                 "The rows have changed since the run began. Restore them, or start a new run with --model RUN."
+            )
+        if (then := folder.about.get("notice")) not in (None, now := setting.arena.rules.notice):
+            raise InputError(
+                "The environment differs from where the run began, so its evaluations would not compare. Resume it "
+                f"there, or start anew with --model RUN. Then: {then or 'no notice.'} Now: {now or 'no notice.'}"
             )
 
         from drillyard.workflows.trainer import Trainer

@@ -44,7 +44,7 @@ class WeightLearner:
         if not algorithm.rule:
             self.network.add_value_head(Path(options.model))
         self.model, self.watch = local_model(self.network, options.model), self.network.watch
-        self.sampler = Sampler(self.network)
+        self._exploring, self._testing = Sampler(self.network, records=True), Sampler(self.network)
         self.start = self.network.snapshot() if "self" in options.player.values() else {}
         self.reference: dict[str, Tensor] = {}
         self.average: dict[str, Tensor] = {}
@@ -66,17 +66,16 @@ class WeightLearner:
                 self.average = {name: average[name].to(weight) for name, weight in self.network.weights().items()}
 
     def explorer(self) -> Policy:
-        options, self.sampler.trains = self.options, True
-        return self._policy(
-            Sampling(options.max_new_tokens, options.temperature, options.top_p, options.min_new_tokens)
-        )
+        options = self.options
+        sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.min_new_tokens)
+        return LocalPolicy(self._exploring, sampling)
 
     def greedy(self, pattern: bool) -> Policy:
-        self.sampler.trains, self.network.played = False, None
-        return self._policy(Sampling(self.options.max_new_tokens), pattern)
+        return LocalPolicy(self._testing, Sampling(self.options.max_new_tokens), pattern)
 
     def rest(self) -> None:
-        self.sampler.forget()
+        self._exploring.forget()
+        self._testing.forget()
 
     def imitate(self, episodes: Sequence[Episode]) -> Figures:
         return imitate(self.network, episodes) | self._update() if episodes else {"tokens": 0, "grad_norm": 0.0}
@@ -86,6 +85,7 @@ class WeightLearner:
             self.optimizer = self._new_optimizer(imitating=False)
             self.reference = self.network.snapshot() if self.options.kl else {}
         learned = learn(self.network, groups, self.algorithm, self.options, self.reference, self._update)
+        self.network.discard()  # a step without an update leaves its recording
         # Small batches make the weights swing about their trend, and the mean holds still. A young run changes too
         # fast for a long one.
         span = min(self.options.average, max((self.ledger.step + 1 - self.warm) / 4, 1))
@@ -108,12 +108,8 @@ class WeightLearner:
         self.network.assign(self.ledger.best.weights or self.average or self.network.weights())
         save_weights(self.network, folder, self.options.full)
 
-    def _policy(self, sampling: Sampling, pattern: bool = True) -> Policy:
-        return LocalPolicy(self.sampler, sampling, pattern)
-
     def _update(self) -> Figures:
         figures = self.optimizer.step()
-        self.network.played = None
         self.network.changed()
         self.watch.lap("optimizer")
         return figures
