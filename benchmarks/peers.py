@@ -1,6 +1,7 @@
 """The peers' side of each workload: TRL, transformers' `generate`, and llama.cpp's server."""
 
 import random
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -134,11 +135,13 @@ def llama_cpp(shape, steps, folder, precision, slots):
         return tokens
 
     drillyard.train(lottery(shape), model=shape.model, steps=0, eval_episodes=0, out=f"{folder}/run")
-    drillyard.export(f"{folder}/run", format="gguf", dtype=precision, out=f"{folder}/gguf")
+    drillyard.export(f"{folder}/run", format="gguf", dtype="float32", out=f"{folder}/gguf")
+    kind = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}[precision]
+    subprocess.run(["llama-quantize", f"{folder}/gguf/model.gguf", file := f"{folder}/own.gguf", kind], check=True)
     slots, threads = int(slots), torch.get_num_threads()
     settings = ["--port", "{port}", "-np", slots, "-c", 768 * slots, "-t", threads, "--cache-ram", 0]
     with (
-        running(["llama-server", "-m", f"{folder}/gguf/model.gguf", *settings], "/health") as url,
+        running(["llama-server", "-m", file, *settings], "/health") as url,
         httpx2.Client(timeout=600, trust_env=False) as http,
         ThreadPoolExecutor(slots) as pool,
     ):

@@ -32,7 +32,7 @@ class Rows(NamedTuple):
 class Result(NamedTuple):
     seconds: float
     gigabytes: float
-    tokens: int  # of answers, over all steps
+    tokens: int  # of answers, in a step
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class Workload:
     shape: Any
     ours: str
     peers: dict[str, list[str]] = field(default_factory=dict)
-    steps: int = 2  # after one to warm up; with 0, that one is timed
+    steps: tuple[int, int] = (3, 1)  # ours and a peer's, after one to warm up; with 0, that one is timed
 
 
 def workloads(seed, roles, precision, settings):
-    def grpo(shape, *batches, steps=2):
+    def grpo(shape, *batches, steps=(3, 1)):
         sides = [f"peers.grpo:{each}" for each in settings or (f"{precision}:{batch}" for batch in batches)]
         return Workload(shape.varied(seed), "ours.grpo", {"TRL": sides}, steps)
 
@@ -55,19 +55,19 @@ def workloads(seed, roles, precision, settings):
     switched = {f"without {name}": [f"ours.grpo:{name}"] for name in TECHNIQUES}
     return {
         "group": grpo(GROUP, 2, 4),
-        "turns": grpo(TURNS, 2, steps=1),
-        "unshared": grpo(Shape(8, 2, 40, 0, 128), 4, 8, steps=1),
-        "reasoning": grpo(Shape(2, 4, 100, 0, 512), 1, steps=1),
-        "roles": Workload(Rows(roles, seed), "ours.sft", {"TRL": supervised}, 6),
-        "evaluate": Workload(replace(TURNS, tasks=200, group=1).varied(seed), "ours.evaluate", greedy, 0),
-        "360M": grpo(replace(GROUP, model="HuggingFaceTB/SmolLM2-360M-Instruct"), 2, steps=1),
-        "1.7B": grpo(replace(GROUP, model="HuggingFaceTB/SmolLM2-1.7B-Instruct"), 2, steps=1),
-        "many": Workload(replace(TURNS, tasks=40).varied(seed), "ours.grpo", steps=0),
-        "long": Workload(replace(TURNS, turns=60).varied(seed), "ours.grpo", steps=0),
-        "fit": Workload(512, "ours.digits", {"a bare loop": ["ours.digits:bare"]}, 7),
-        "help": Workload(["--help"], "ours.command", steps=7),
-        "play": Workload(["play", "devops"], "ours.command", steps=7),
-        "techniques": Workload(GROUP.varied(seed), "ours.grpo", switched, 3),
+        "turns": grpo(TURNS, 2, steps=(1, 0)),
+        "unshared": grpo(Shape(8, 2, 40, 0, 128), 4, 8, steps=(2, 1)),
+        "reasoning": grpo(Shape(2, 4, 100, 0, 512), 2, steps=(1, 1)),
+        "roles": Workload(Rows(roles, seed), "ours.sft", {"TRL": supervised}, (6, 6)),
+        "evaluate": Workload(replace(TURNS, tasks=200, group=1).varied(seed), "ours.evaluate", greedy, (0, 0)),
+        "360M": grpo(replace(GROUP, model="HuggingFaceTB/SmolLM2-360M-Instruct"), 2, steps=(2, 0)),
+        "1.7B": grpo(replace(GROUP, model="HuggingFaceTB/SmolLM2-1.7B-Instruct"), 2, steps=(1, 0)),
+        "many": Workload(replace(TURNS, tasks=40).varied(seed), "ours.grpo", steps=(0, 0)),
+        "long": Workload(replace(TURNS, tasks=1, turns=60).varied(seed), "ours.grpo", steps=(0, 0)),
+        "fit": Workload(512, "ours.digits", {"a bare loop": ["ours.digits:bare"]}, (7, 7)),
+        "help": Workload(["--help"], "ours.command", steps=(7, 0)),
+        "play": Workload(["play", "devops"], "ours.command", steps=(7, 0)),
+        "techniques": Workload(GROUP.varied(seed), "ours.grpo", switched, (2, 2)),
     }
 
 
@@ -80,7 +80,7 @@ def run_side(workload, side, steps):
     peak = resource.getrusage(resource.RUSAGE_CHILDREN if elsewhere else resource.RUSAGE_SELF).ru_maxrss * 1024
     if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
         peak = torch.cuda.max_memory_allocated()
-    return Result(statistics.median(seconds[1:] or seconds), peak / 1e9, tokens)
+    return Result(statistics.median(seconds[1:] or seconds), peak / 1e9, tokens // len(seconds))
 
 
 def in_own_process(name, side):
@@ -142,7 +142,8 @@ def main():
     arguments = parser.parse_args()
     if arguments.side:
         workload = workloads(arguments.seed, arguments.roles, "", ())[arguments.side[0]]
-        print(json.dumps(run_side(workload, arguments.side[1], workload.steps and (arguments.steps or workload.steps))))
+        steps = workload.steps[arguments.side[1] != workload.ours]
+        print(json.dumps(run_side(workload, arguments.side[1], arguments.steps or steps)))
         return
 
     precision, rate = device()
@@ -172,8 +173,8 @@ def main():
             print(f"{start} {peer} | {best.seconds:.2f} | {best.gigabytes:.2f} | {ratio:.2f} |", flush=True)
         if not workload.peers:
             print(f"{start} | | | |", flush=True)
-    if arguments.picture:
-        draw(ratios, arguments.picture)
+        if arguments.picture and ratios:
+            draw(ratios, arguments.picture)
 
 
 if __name__ == "__main__":

@@ -155,7 +155,7 @@ def test_dropout_acts_in_training_alone(model, tmp_path):
 
 
 def test_checkpointing_fits_more_tokens_into_the_budget(model, tmp_path):
-    deep = str(save_tiny(tmp_path / "deep", num_hidden_layers=12))
+    deep = str(save_tiny(tmp_path / "deep", num_hidden_layers=30))
     plain, lean = (
         tuner(deep, tmp_path / "rows.jsonl", role_rows(), activation_checkpointing=on)[0] for on in (False, True)
     )

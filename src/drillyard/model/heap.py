@@ -5,11 +5,13 @@ ever new sizes leave holes, and the process grows to several times what it uses.
 """
 
 import ctypes
+import gc
 import mmap
 import platform
 from pathlib import Path
 
 LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+CROWDED = 1.5e9  # bytes
 
 
 class Heap:
@@ -19,10 +21,17 @@ class Heap:
         if LIBC:
             LIBC.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its highest
             LIBC.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+            if _resident() > CROWDED:  # perhaps by an earlier run, whose model is in cycles of references
+                gc.collect()
+            self.release()
             self._ceiling = _resident() + slack
 
     def tidy(self) -> None:
         if LIBC and _resident() > self._ceiling:
+            self.release()
+
+    def release(self) -> None:
+        if LIBC:
             LIBC.malloc_trim(0)
 
 

@@ -40,8 +40,10 @@ class Trainer:
             self._advance(journal.total)
             self.learner.finish(journal.run.path)
             plays["after"] = exams.evaluate("after")
-            if self.learner.model.network and any(turn.pattern for episode in plays["after"] for turn in episode.turns):
-                plays["without_pattern"] = exams.evaluate("without_pattern", pattern=False)
+            if network := self.learner.model.network:
+                if any(turn.pattern for episode in plays["after"] for turn in episode.turns):
+                    plays["without_pattern"] = exams.evaluate("without_pattern", pattern=False)
+                network.heap.release()
             return team.led(lambda: exams.conclude(plays))
 
     def _advance(self, until: int) -> None:
