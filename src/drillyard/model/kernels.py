@@ -50,7 +50,7 @@ class Projection:
         ranks = [layer.r["default"] if isinstance(layer, LoraLinear) else 0 for layer in layers]
         # Where each adapted layer stands among the ranks and among the outputs.
         self._places = [place for *place, rank in zip(_spans(ranks), _spans(self._widths), ranks, strict=True) if rank]
-        self.rank = sum(ranks)
+        self.rank, self.width = sum(ranks), sum(self._widths)
 
     def refresh(self) -> None:
         """Needed after every change to the factors."""
@@ -65,7 +65,7 @@ class Projection:
     def _joined(self) -> tuple[Tensor, Tensor]:
         """All the first factors [ranks, inputs], and the second ones along a diagonal [outputs, ranks]."""
         down = torch.cat([factor.detach() for factor in self.factors[::2]]).to(self._weights[0].dtype)
-        up = down.new_zeros(sum(self._widths), self.rank)
+        up = down.new_zeros(self.width, self.rank)
         for layer, factor, (ranks, outputs) in zip(self._adapted, self.factors[1::2], self._places, strict=True):
             up[outputs, ranks] = factor.detach() * layer.scaling["default"]
         return down, up

@@ -61,6 +61,7 @@ class Network:
         self.stack = Stack(self._body, kernels.packs(model)) if stacks else None
         self._projections = kernels.accelerate(model, self._body.layers.modules() if self.stack else ())
         self._recording: Recording | None = None
+        self._pages: Tape | None = None  # the last tape, to write over: fresh pages are slow
         self._offload = self._drops = False
         self.scaler = torch.GradScaler(self.device.type) if self._lm.dtype == torch.float16 and self.trainable else None
         if self.scaler:  # which starts it, even in a process that never has a loss
@@ -98,6 +99,8 @@ class Network:
     def _hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None, tokens: Tensor | None) -> Tensor:
         if cache is None and (reused := self._reused(forest, branches)) is not None:
             return reused
+        if torch.is_grad_enabled():  # this pass needs the room
+            self._pages = None
         if not self.shares:
             rows = [self._tensor([[forest.tokens[node] for node in branch.path]]) for branch in branches]
             states = [self._body(input_ids=row, use_cache=False).last_hidden_state[0] for row in rows]
@@ -113,7 +116,10 @@ class Network:
 
     def record(self, forest: Forest, cache: Cache) -> None:
         """Keep what is computed of this new forest for the backward pass, until the weights change."""
-        self._recording = Recording(forest, cache, Tape()) if self.stack else None
+        if self.stack:
+            if not (self._pages and self._pages.capacity == self.forest_budget):
+                self._pages = Tape(self.forest_budget)
+            self._recording = Recording(forest, cache, self._pages)
 
     def discard(self, forest: Forest | None = None) -> None:
         """Drop the recording of this forest, or any."""
@@ -304,10 +310,7 @@ class Network:
     def _activation_bytes(self) -> float:
         """What the backward pass keeps for each node, measured as the growth from a short row to a longer one."""
         if self.stack:
-            with torch.no_grad():
-                branch, nodes = Forest().grow([0]), self._tensor([0])
-                self.stack.hidden(nodes, nodes, Plan([branch], self.device), tape := Tape())
-            return tape.node_bytes()
+            return self.stack.node_bytes()
 
         def kept(length: int) -> int:
             storages = {}

@@ -5,6 +5,7 @@ other model runs on transformers' own layers, against which the probe at load ch
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -136,35 +137,47 @@ class Stack:
 
     def hidden(self, tokens: Tensor, depths: Tensor, plan: Plan, tape: Tape | None = None) -> Tensor:
         """The last hidden states [nodes, width]. With a `tape`, the nodes are added to it."""
-        if torch.is_grad_enabled():
-            tape = Tape()
-            with torch.no_grad():
-                self.hidden(tokens, depths, plan, tape)
-            return self.taped(tokens, depths, plan, tape)
-        states = self._body.embed_tokens(tokens)
-        rotation, kept = self._rotation(states, depths), None if tape is None else list[Kept]()
-        for layer in self._layers:
-            states = layer.forward(states, rotation, plan, kept)
-        if tape and kept:
-            tape.add(kept, states)
-        hidden: Tensor = self._body.norm(states)
-        return hidden
+        states, kept = self._body.embed_tokens(tokens), list[Kept]()
+        rotation, wanted = self._rotation(states, depths), kept if tape or torch.is_grad_enabled() else None
+        with torch.no_grad():
+            output = states.detach()
+            for layer in self._layers:
+                output = layer.forward(output, rotation, plan, wanted)
+        if tape:
+            tape.add(plan.first, kept, output)
+        return self._linked(states, output, rotation, plan, lambda layer: kept.pop())
 
-    def taped(self, tokens: Tensor, depths: Tensor, plan: Plan, tape: Tape, nodes: Tensor | None = None) -> Tensor:
-        """The same with a gradient, for these `nodes` of the tape, or else for all, which uses the tape up."""
+    def taped(self, tokens: Tensor, depths: Tensor, plan: Plan, tape: Tape, nodes: Tensor) -> Tensor:
+        """The same, from these `nodes` of the tape."""
         states = self._body.embed_tokens(tokens)
-        rotation = self._rotation(states, depths)
+        return self._linked(
+            states, tape.output(nodes), self._rotation(states, depths), plan, partial(tape.kept, nodes=nodes)
+        )
+
+    def node_bytes(self) -> int:
+        """What the backward pass needs of a node."""
+        attended = sum(layer.self_attn.o_proj.in_features for layer in self._body.layers)
+        return int(
+            self._body.norm.weight.element_size()
+            * (attended + sum(part.width + part.rank for part in self.projections))
+        )
+
+    def _linked(
+        self, states: Tensor, output: Tensor, rotation: Rotation, plan: Plan, kept: Callable[[int], Kept]
+    ) -> Tensor:
+        """`kept` is called for each layer, from the last to the first."""
 
         def backward(gradient: Tensor) -> list[Tensor]:
             to_factors: list[Tensor] = []
-            for layer, kept in zip(reversed(self._layers), tape.backwards(nodes), strict=True):
-                gradient, own = layer.backward(gradient, kept, rotation, plan)
+            for number in reversed(range(len(self._layers))):
+                gradient, own = self._layers[number].backward(gradient, kept(number), rotation, plan)
                 to_factors[:0] = own
             return [gradient, *to_factors]
 
-        link: Any = _Link.apply
-        factors = [factor for projection in self.projections for factor in projection.factors]
-        hidden: Tensor = self._body.norm(link(tape.outputs(nodes), backward, states, *factors))
+        if torch.is_grad_enabled():
+            link: Any = _Link.apply
+            output = link(output, backward, states, *(each for part in self.projections for each in part.factors))
+        hidden: Tensor = self._body.norm(output)
         return hidden
 
     def _rotation(self, states: Tensor, depths: Tensor) -> Rotation:

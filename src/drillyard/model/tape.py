@@ -1,6 +1,6 @@
 """What forward passes leave behind for a backward pass."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,30 +22,23 @@ class Kept(NamedTuple):
 
 
 class Tape:
-    """What the backward pass needs of a forest's first nodes, as the forward passes left it."""
+    """That, for a forest's first nodes. In pages of its own: many small tensors would leave the heap full of holes."""
 
-    def __init__(self) -> None:
-        self._passes: list[list[Kept]] = []
-        self._outputs: list[Tensor] = []
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self._cache = capacity, Cache(capacity)
+        self._widths: list[int] = []
 
-    def add(self, kept: list[Kept], output: Tensor) -> None:
-        self._passes.append(kept)
-        self._outputs.append(output)
+    def add(self, first: int, kept: Sequence[Kept], output: Tensor) -> None:
+        self._widths = [part.shape[1] for part in kept[0]]
+        for layer, parts in enumerate(kept):
+            self._cache.put(layer, first, torch.cat(parts, 1))
+        self._cache.put("output", first, output)
 
-    def node_bytes(self) -> float:
-        return sum(part[0].nbytes for kept in self._passes[0] for part in kept)
+    def output(self, nodes: Tensor) -> Tensor:
+        return self._cache.slots["output"].index_select(0, nodes)
 
-    def outputs(self, nodes: Tensor | None) -> Tensor:
-        return torch.cat(self._outputs)[slice(None) if nodes is None else nodes]
-
-    def backwards(self, nodes: Tensor | None) -> Iterator[Kept]:
-        """From the last layer to the first. Without `nodes` there is one pass, which is freed on the way."""
-        for layer in reversed(range(len(self._passes[0]))):
-            if nodes is None:
-                yield self._passes[0].pop()
-            else:
-                fields = zip(*(kept[layer] for kept in self._passes), strict=True)
-                yield Kept(*(torch.cat(pieces).index_select(0, nodes) for pieces in fields))
+    def kept(self, layer: int, nodes: Tensor) -> Kept:
+        return Kept(*self._cache.slots[layer].index_select(0, nodes).split(self._widths, 1))
 
 
 class Recording(NamedTuple):
