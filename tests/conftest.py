@@ -32,6 +32,12 @@ def network(model):
 
 @pytest.fixture
 def quick(model, tmp_path):
-    """Options for a training run of a second or so."""
+    """Options for a training run of a second or so, which learns alike on every processor."""
     sizes = {"steps": 4, "tasks_per_step": 3, "group_size": 4, "eval_episodes": 6, "max_new_tokens": 8}
-    return sizes | {"model": model, "out": tmp_path / "run", "learning_rate": 1e-2, "lora_rank": 2}
+    return sizes | {
+        "model": model,
+        "out": tmp_path / "run",
+        "learning_rate": 1e-2,
+        "lora_rank": 2,
+        "precision": "float32",
+    }

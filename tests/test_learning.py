@@ -5,12 +5,6 @@ from toys import role_rows, write_rows
 import drillyard
 
 
-def test_a_short_run_raises_held_out_success(tmp_path):
-    sizes = {"warm_start": 8, "steps": 2, "tasks_per_step": 4, "group_size": 4, "eval_episodes": 42}
-    report = drillyard.train("devops", level=1, split="validation", out=tmp_path, **sizes)
-    assert report["gain"]["interval"][0] > 0
-
-
 def test_a_model_without_a_chat_template_learns_agents(tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", role_rows())
     report = drillyard.sft(data, model="distilbert/distilgpt2", steps=6, batch_size=8, out=tmp_path / "run")

@@ -110,7 +110,7 @@ def test_float16_scales_the_loss_and_resumes(model, quick):
     network = stir(load(model, precision="float16", lora_rank=4))
     network.scaler.update(new_scale=8.0)
     assert_plain_gradient(network, random_tree(2), tolerance=0.02)
-    drillyard.train(Echo, **quick, warm_start=6, precision="float16")
+    drillyard.train(Echo, **quick | {"precision": "float16"}, warm_start=6)
     assert drillyard.resume(quick["out"], 5)["skipped_steps"] < 11
 
 

@@ -22,7 +22,7 @@ def metrics(run):
 
 
 def test_a_run_leaves_its_folder_and_report(quick):
-    report, run = drillyard.train(Echo, **quick, warm_start=2, precision="float32"), quick["out"]
+    report, run = drillyard.train(Echo, **quick, warm_start=2), quick["out"]
     files = (
         "config.toml metrics.jsonl episodes.db checkpoints adapter report.json report.html curve.png run.log run.json"
     )
@@ -61,7 +61,7 @@ def test_rewards_alone_teach_a_tiny_model(quick, more):
 
 
 def test_the_adapter_is_plain_peft(quick):
-    drillyard.train(Echo, **quick, warm_start=2, precision="float32")
+    drillyard.train(Echo, **quick, warm_start=2)
     folder, ids = str(quick["out"] / "adapter"), [0, 5, 9, 7]
     network, forest = load(folder), Forest()
     ours = network.logits(network.hidden(forest, [forest.grow(ids)]))
@@ -84,7 +84,7 @@ def test_the_kl_reference_is_the_policy_at_the_first_reward_step(quick, tmp_path
 
 def test_accumulation_gives_the_step_of_one_large_batch(quick, tmp_path):
     def norm(name, **sizes):
-        drillyard.train(GUESS, **quick | {"out": tmp_path / name, "steps": 1} | sizes, precision="float32")
+        drillyard.train(GUESS, **quick | {"out": tmp_path / name, "steps": 1} | sizes)
         return metrics(tmp_path / name)[0]["grad_norm"]
 
     assert norm("whole", tasks_per_step=6) == pytest.approx(norm("parts", tasks_per_step=2, accumulation=3), rel=1e-4)
