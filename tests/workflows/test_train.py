@@ -79,7 +79,7 @@ def test_the_kl_reference_is_the_policy_at_the_first_reward_step(quick, tmp_path
     )
     assert second["before"] == first["after"]
     divergences = [line["kl"] for line in metrics(tmp_path / "b")[warm_start:]]
-    assert divergences[0] == 0 < divergences[-1]
+    assert divergences[0] < 1e-10 and divergences[-1] > 1e-6  # the first is only rounding
 
 
 def test_accumulation_gives_the_step_of_one_large_batch(quick, tmp_path):
