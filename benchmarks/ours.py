@@ -97,6 +97,6 @@ def command(words, steps, folder):
         started = time.perf_counter()
         done = subprocess.run([sys.executable, "-m", "drillyard", *words], input="", capture_output=True, text=True)
         seconds.append(time.perf_counter() - started)
-        if not done.stdout:
+        if done.returncode and "\n> " not in done.stderr:
             raise SystemExit(done.stderr)
     return seconds, 0

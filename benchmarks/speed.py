@@ -50,7 +50,7 @@ def workloads(seed, roles, precision, settings):
         sides = [f"peers.grpo:{each}" for each in settings or (f"{precision}:{batch}" for batch in batches)]
         return Workload(shape.varied(seed), "ours.grpo", {"TRL": sides}, steps)
 
-    greedy = {"generate": [f"peers.generate:{precision}:25"], "llama.cpp": [f"peers.llama_cpp:{precision}:16"]}
+    greedy = {"llama.cpp": [f"peers.llama_cpp:{precision}:16"], "generate": [f"peers.generate:{precision}:25"]}
     supervised = [f"peers.sft:{each}" for each in settings or (f"{precision}:2", f"{precision}:4:packed")]
     switched = {f"without {name}": [f"ours.grpo:{name}"] for name in TECHNIQUES}
     return {
