@@ -48,13 +48,16 @@ def grpo(shape, steps, folder, technique=None):
 
 def evaluate(shape, steps, folder):
     """From the first observation to the last action, so that no side's loading counts."""
+    from transformers import AutoTokenizer
+
     from drillyard.runs.folder import Run
 
     vocabulary(shape.model)
     env = lottery(shape)
     drillyard.evaluate(env, shape.model, episodes=shape.tasks, max_new_tokens=shape.answer, out=folder)
-    episodes = Run(Path(folder)).store().get("eval", 0)
-    return [env.moments[-1] - env.moments[0]], sum(len(turn.reply.draws) for each in episodes for turn in each.turns)
+    replies = [turn.reply for episode in Run(Path(folder)).store().get("eval", 0) for turn in episode.turns]
+    encode = AutoTokenizer.from_pretrained(shape.model).encode  # the store keeps no token ids
+    return [env.moments[-1] - env.moments[0]], sum(len(encode(each.text)) + (not each.truncated) for each in replies)
 
 
 def sft(rows, steps, folder):
