@@ -22,10 +22,10 @@ def metrics(folder):
 
 def without(technique):
     """Switch one technique off, to see what it contributes. Returns options that do so."""
-    from drillyard.model import heap, kernels, network, stack
+    from drillyard.model import heap, kernels, stack, tape
 
     if technique == "the tape":
-        network.Network.record = lambda *_: None
+        tape.Recorder.start = lambda self, forest, capacity, _: tape.Cache(capacity)
     elif technique == "the stack":
         stack.Stack.serves = lambda _: False
     elif technique == "the stack and oneDNN":

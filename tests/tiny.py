@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from drillyard.model.loading import load_player
 from drillyard.model.pattern import restrict
-from drillyard.model.sampler import Request
+from drillyard.model.sampler import Request, Sampler
 from drillyard.model.scoring import Sample, score
 from drillyard.options import ReplyOptions, TrainOptions
-from drillyard.records import Draw
+from drillyard.records import Draw, Sampling
 
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
@@ -105,6 +105,20 @@ def gradient(model):
 
 def requests(prompts, pattern=None):
     return [Request(tuple(prompt), pattern, random.Random(index)) for index, prompt in enumerate(prompts)]
+
+
+def played(network, pattern=None, sampler=None):
+    """Two turns of four episodes."""
+    sampler, prompts = sampler or Sampler(network, records=True), [(5, 6, 7), (5, 6, 7), (5, 6, 8, 9), (4,)]
+    for _ in range(2):
+        replies = sampler.sample(requests(prompts, pattern), Sampling(12, 0.8))
+        rows = [(*prompt, *(draw.token for draw in draws)) for prompt, draws in zip(prompts, replies, strict=True)]
+        samples = [
+            Sample(ids, tuple(range(len(prompt), len(ids))), tuple(draws))
+            for ids, prompt, draws in zip(rows, prompts, replies, strict=True)
+        ]
+        prompts = [(*ids, 7, 8) for ids in rows]
+    return samples
 
 
 def random_tree(seed, count=6, longest=40):

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from tiny import assert_plain_gradient, load, random_tree, requests, save_tiny, stir
+from tiny import assert_plain_gradient, load, played, random_tree, requests, save_tiny, stir
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -15,6 +15,7 @@ import drillyard
 from drillyard import DrillyardError, InputError
 from drillyard.model import fused, sizing
 from drillyard.model import network as networks
+from drillyard.model.graphs import Graphs
 from drillyard.model.loading import load_chat, load_model
 from drillyard.model.sampler import Sampler
 from drillyard.model.scoring import Sample, score
@@ -25,27 +26,54 @@ PROMPTS = [(5, 6, 7), (5, 6, 7), (5, 6, 8, 9), (4,)]
 aten = torch.ops.aten
 
 
-def reference_kernel(query, key, value, query_starts, key_starts, *longest, scale, window_size, enable_gqa):
+def flash(query, key, value, query_starts, key_starts, most_queries, most_keys, *_, scale, window_size_left=None, **__):
     """What flash attention documents: the mask is aligned to the last key."""
     outputs = []
     for queries, keys in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
         q, k, v = (rows[slice(*span)].transpose(0, 1) for rows, span in ((query, queries), (key, keys), (value, keys)))
-        assert q.shape[1] <= longest[0] and k.shape[1] <= longest[1]
+        assert q.shape[1] <= most_queries and k.shape[1] <= most_keys
         mask = causal_lower_right(q.shape[1], k.shape[1])._materialize()
-        mask = mask if window_size[0] < 0 else mask.triu(k.shape[1] - q.shape[1] - window_size[0])
-        outputs.append(
-            torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa)
-        )
-    return torch.cat(outputs, 1).transpose(0, 1)
+        mask = mask if window_size_left is None else mask.triu(k.shape[1] - q.shape[1] - window_size_left)
+        outputs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True))
+    return torch.cat(outputs, 1).transpose(0, 1), None, None, None
 
 
-@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 12})])
-def test_branches_as_sequences_of_a_flash_kernel(family, changes, tmp_path, monkeypatch):
+def flash_backward(gradient, query, key, value, output, totals, *rest, **settings):
+    with torch.enable_grad():
+        inputs = [each.clone().requires_grad_() for each in (query, key, value)]
+        return torch.autograd.grad(flash(*inputs, *rest, **settings)[0], inputs, gradient)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """A graph stands in as the first call's closure, which is as blind as a graph to all but its inputs."""
+    works = []
     monkeypatch.setattr(networks, "has_kernel", lambda *_: True)
-    monkeypatch.setattr(fused, "varlen_attn", reference_kernel)
+    monkeypatch.setattr(fused, "_forward", flash)
+    monkeypatch.setattr(fused, "_backward", flash_backward)
+    monkeypatch.setattr(Graphs, "_captured", lambda self, work: works.append(work) or work)
+    return works
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 12}), ("gpt2", {})])
+def test_branches_as_sequences_of_a_flash_kernel(family, changes, tmp_path, captures):
     network = stir(load(save_tiny(tmp_path, family, **changes), lora_rank=2))
     assert network._fused
     assert_plain_gradient(network, random_tree(1))
+
+
+@pytest.mark.parametrize("budget", [70, 10_000])
+@pytest.mark.parametrize("pattern", [None, "[a-z]{2}~~[a-z]"])
+def test_graphs_serve_step_after_step(model, captures, pattern, budget):
+    network, counts = load(model, lora_rank=2), []
+    network.forest_budget, sampler = budget, Sampler(network, records=True)
+    for step in range(3):
+        samples = played(stir(network, step), pattern, sampler)
+        drawn = [draw.logprob for sample in samples for draw in sample.draws]
+        assert_plain_gradient(network, samples)
+        assert score(network, samples, 0.8).tolist() == pytest.approx(drawn, abs=1e-4)
+        counts.append(len(captures))
+    assert network._fused and counts[0] > 1 and (counts[0] == counts[2]) == (budget > 70)
 
 
 def test_a_flash_kernel_that_fails_is_named_and_not_used(model, monkeypatch, caplog):
@@ -89,7 +117,9 @@ class Elsewhere(TorchDispatchMode):
         return function(*arguments, **keywords)
 
 
-def test_no_tensor_is_on_the_wrong_device_and_decoding_seldom_waits(model, monkeypatch):
+@pytest.mark.parametrize("stack", [False, True])
+def test_no_tensor_is_on_the_wrong_device_and_decoding_seldom_waits(model, monkeypatch, stack):
+    monkeypatch.setattr(networks.Stack, "serves", lambda body: stack)
     options = TrainOptions(precision="float32", lora_rank=2)
     weights = load_model(model, options, chat := load_chat(model, options, 100)).to("meta")
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: None)

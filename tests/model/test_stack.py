@@ -1,16 +1,14 @@
 import pytest
 import torch
-from tiny import assert_plain_gradient, load, random_tree, requests, save_tiny, stir
+from tiny import assert_plain_gradient, load, played, random_tree, save_tiny, stir
 from toys import Echo, arena
 
 from drillyard import Task
 from drillyard.model import kernels, stack
 from drillyard.model.sampler import Sampler
-from drillyard.model.scoring import Sample, score
+from drillyard.model.scoring import score
 from drillyard.policies.local import LocalPolicy
 from drillyard.records import Sampling
-
-PROMPTS = [(5, 6, 7), (5, 6, 7), (5, 6, 8, 9), (4,)]
 
 
 @pytest.mark.parametrize(
@@ -70,19 +68,6 @@ def passes(monkeypatch):
         stack._Layer, "forward", lambda self, rows, *rest: sizes.append(len(rows)) or plain(self, rows, *rest)
     )
     return sizes
-
-
-def played(network, pattern=None):
-    sampler, prompts = Sampler(network, records=True), PROMPTS
-    for _ in range(2):
-        replies = sampler.sample(requests(prompts, pattern), Sampling(12, 0.8))
-        rows = [(*prompt, *(draw.token for draw in draws)) for prompt, draws in zip(prompts, replies, strict=True)]
-        samples = [
-            Sample(ids, tuple(range(len(prompt), len(ids))), tuple(draws))
-            for ids, prompt, draws in zip(rows, prompts, replies, strict=True)
-        ]
-        prompts = [(*ids, 7, 8) for ids in rows]
-    return samples
 
 
 @pytest.mark.parametrize("count", [2, 4])

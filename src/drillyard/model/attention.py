@@ -16,7 +16,9 @@ NAME = "drillyard_forest"
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, plan: Plan, window: int | None) -> Tensor:
-    """On a CPU, where plain products are twice as fast as PyTorch's fused kernel. The queries come scaled."""
+    """The queries come scaled. On a CPU, plain products are twice as fast as PyTorch's fused kernel."""
+    if plan.paths:
+        return plan.paths.forward(query, key, value, window)
     heads, value = key.shape[1], value.contiguous()
     output = query.new_empty(len(query), heads, query.shape[1] // heads, value.shape[2])
     for block, _, _, weights in _weights(query, key, plan, window):
@@ -28,10 +30,12 @@ def backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, plan: Plan, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The weights are computed again, so what is kept for a node does not grow with its depth."""
+    if plan.paths:
+        return plan.paths.backward(gradient, query, key, value, window)
     heads, value = key.shape[1], value.contiguous()
     gradient = gradient.unflatten(1, (heads, -1))
     to_query = query.new_empty(*gradient.shape[:3], query.shape[2])
-    to_key, to_value = (torch.zeros(len(rows) * heads, rows.shape[2]) for rows in (key, value))  # sums need float32
+    to_key, to_value = (torch.zeros_like(rows.flatten(0, 1), dtype=torch.float32) for rows in (key, value))  # for sums
     for block, queries, keys, weights in _weights(query, key, plan, window):
         incoming = _by_head(gradient, block)
         to_weights = torch.bmm(incoming, _fetch(value, block).mT)
@@ -104,7 +108,7 @@ def remembered(module: nn.Module, key: Tensor, value: Tensor, plan: Plan) -> tup
     """The keys and values of all nodes, given those of the new ones."""
     if not plan.cache:
         return key, value
-    return plan.cache.put((module, "key"), plan.first, key), plan.cache.put((module, "value"), plan.first, value)
+    return plan.cache.put((module, "key"), plan.places, key), plan.cache.put((module, "value"), plan.places, value)
 
 
 def _attend(
@@ -122,9 +126,7 @@ def _attend(
     key, value = remembered(module, key, value, plan)
     window = options.get("sliding_window", window_of(module))
     scale = scaling or query.shape[-1] ** -0.5
-    if plan.paths:
-        return plan.paths.attend(query, key, value, window, scale)[None], None
-    if not query.is_cpu:
+    if not (query.is_cpu or plan.paths):
         return _general(query, key, value, plan, window, scale)[None], None
     attend = _Attention.apply if torch.is_grad_enabled() else forward
     return attend(query * scale, key, value, plan, window)[None], None  # [1, nodes, heads, width]

@@ -9,30 +9,46 @@ import torch
 from torch import Tensor
 
 from drillyard.machine import upload
+from drillyard.model.graphs import Graphs
+
+Places = slice | Tensor  # the nodes of some rows
 
 
 class Cache:
-    """Per-node tensors of the nodes computed so far. Pages that are never written cost no memory."""
+    """Per-node tensors of the nodes computed so far. It takes memory as it fills."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+        self.capacity, self.size = capacity, 0
         self.slots: dict[object, Tensor] = {}
+        self.graphs = Graphs()  # of passes that know the slots' addresses
 
-    def put(self, name: object, first: int, rows: Tensor) -> Tensor:
-        """Store the rows of nodes `first` onward, and return those of all nodes."""
-        if name not in self.slots and not rows.is_cpu:
-            self.slots[name] = rows.new_empty(self.capacity, *rows.shape[1:])
-        elif name not in self.slots:
-            # Pages of its own: in the allocator's heap, the untouched ones would be handed out and touched later.
-            pages = mmap.mmap(-1, self.capacity * rows[0].nbytes, mmap.MAP_PRIVATE)
-            if hasattr(mmap, "MADV_HUGEPAGE"):
-                with suppress(OSError):  # a kernel without them
-                    pages.madvise(mmap.MADV_HUGEPAGE)
-            self.slots[name] = torch.frombuffer(pages, dtype=rows.dtype).view(self.capacity, *rows.shape[1:])
-        self.slots[name][first : first + len(rows)] = rows
+    def reserve(self, nodes: int) -> None:
+        """Make room on a GPU. A CPU has it from the start, in pages that cost nothing until they are written."""
+        if nodes > self.size:
+            self.size, self.graphs = min(max(3 * nodes // 2, 2048), self.capacity), Graphs()
+            for name, slot in self.slots.items():
+                if not slot.is_cpu:
+                    self.slots[name] = self._slot(slot)
+                    self.slots[name][: len(slot)] = slot
+
+    def put(self, name: object, places: Places, rows: Tensor) -> Tensor:
+        """Store these rows, and return those of all nodes."""
+        if name not in self.slots:
+            self.slots[name] = self._slot(rows)
+        self.slots[name][places] = rows
         return self.slots[name]
 
     def keep(self, nodes: Sequence[int]) -> None:
         """These become the first nodes, and the rest is free."""
         for slot in self.slots.values():
             slot[: len(nodes)] = slot[upload(np.array(nodes, np.int64), slot.device)]
+
+    def _slot(self, rows: Tensor) -> Tensor:
+        if not rows.is_cpu:
+            return rows.new_empty(self.size, *rows.shape[1:])
+        # Pages of its own: in the allocator's heap, the untouched ones would be handed out and touched later.
+        pages = mmap.mmap(-1, self.capacity * rows[0].nbytes, mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError):  # a kernel without them
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(pages, dtype=rows.dtype).view(self.capacity, *rows.shape[1:])

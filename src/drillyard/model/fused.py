@@ -5,16 +5,18 @@ the kernel's causal mask means where there are fewer queries than keys.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
-from torch.utils.checkpoint import checkpoint
 
 from drillyard.machine import upload
 from drillyard.model.forest import Branch
+from drillyard.model.graphs import rounded
+
+# What `torch.nn.attention.varlen` wraps. That has no backward pass to call by hand, and costs more than the kernel.
+_forward, _backward = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
 
 
 def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
@@ -22,29 +24,44 @@ def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class Paths:
-    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+    """Queries, keys and values are [nodes, heads, width], and the queries come scaled."""
+
+    def __init__(self, branches: Sequence[Branch], device: torch.device, padded: bool) -> None:
         lengths = np.array([(0, 0), *((len(branch), len(branch.path)) for branch in branches)], np.int32)
-        self._nodes = upload(np.concatenate([branch.path for branch in branches]), device)
-        self._starts = [upload(column.cumsum(dtype=np.int32), device) for column in lengths.T]
-        self._longest = lengths.max(0).tolist()
+        nodes, self.longest = np.concatenate([branch.path for branch in branches]), lengths.max(0).tolist()
+        if padded:
+            nodes = np.pad(nodes, (0, rounded(len(nodes), 4096) - len(nodes)))
+            self.longest[1] = max(1 << self.longest[1].bit_length(), 512)
+        self.nodes = upload(nodes, device)
+        self.starts = upload(np.ascontiguousarray(lengths.T.cumsum(1, dtype=np.int32)), device).unbind()
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
-        """All are [nodes, heads, width]. The paths' keys are gathered again for the backward pass, and not kept."""
-        job = partial(self._attend, window=window, scale=scale)
-        output: Tensor = (
-            checkpoint(job, query, key, value, use_reentrant=False)
-            if torch.is_grad_enabled()
-            else job(query, key, value)
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+        output: Tensor = self._attended(query, *self._gathered(key, value), window)[0]
+        return output
+
+    def backward(
+        self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, window: int | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The paths' keys are gathered again, so what is kept for a node does not grow with its depth."""
+        inputs = query.contiguous(), *self._gathered(key, value)
+        output, totals, *unused = self._attended(*inputs, window)[:4]
+        to_query, *others = _backward(
+            gradient, *inputs, output, totals, *self.starts, *self.longest, 0.0, True, *unused, **_settings(window)
         )
-        return output
+        # Many branches' gradients add up in a node, which needs float32.
+        sums = (torch.zeros_like(rows, dtype=torch.float32) for rows in (key, value))
+        to_key, to_value = (
+            total.index_add_(0, self.nodes, part.float()).to(key.dtype)
+            for total, part in zip(sums, others, strict=True)
+        )
+        return to_query, to_key, to_value
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
-        wide = torch.float32 if torch.is_grad_enabled() else key.dtype  # many branches' gradients add up in a node
-        keys, values = (rows.to(wide).index_select(0, self._nodes).to(rows.dtype) for rows in (key, value))
-        seen = (window - 1 if window else -1, 0)
-        output = varlen_attn(
-            query.contiguous(), keys, values, self._starts[0], self._starts[1], self._longest[0], self._longest[1],
-            scale=scale, window_size=seen, enable_gqa=True,
-        )  # fmt: skip
-        assert isinstance(output, Tensor)
-        return output
+    def _gathered(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return key.index_select(0, self.nodes), value.index_select(0, self.nodes)
+
+    def _attended(self, query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Any:
+        return _forward(query, keys, values, *self.starts, *self.longest, 0.0, True, False, **_settings(window))
+
+
+def _settings(window: int | None) -> dict[str, Any]:
+    return {"scale": 1.0} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})

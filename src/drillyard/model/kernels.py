@@ -1,4 +1,4 @@
-"""Fast linear layers for frozen weights on a CPU: oneDNN's prepacked product, with LoRA folded into one autograd node.
+"""Fast linear layers for frozen weights, with LoRA folded into one autograd node. A CPU gets oneDNN's products.
 
 The modules stay PEFT's own and only their `forward` is replaced, so that an adapter saves and loads as usual.
 """
@@ -6,8 +6,8 @@ The modules stay PEFT's own and only their `forward` is replaced, so that an ada
 import math
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
-from itertools import accumulate, pairwise
-from typing import Any, cast
+from itertools import accumulate, compress, pairwise
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -37,46 +37,68 @@ def _prepacked(weight: Tensor) -> Tensor:
     return cast(Tensor, torch.ops.mkldnn._reorder_linear_weight(weight, 64))
 
 
+class _Adapted(NamedTuple):
+    """A layer with LoRA factors, and where it stands among a projection's layers, ranks and outputs."""
+
+    layer: Any
+    number: int
+    ranks: slice
+    outputs: slice
+
+
 class Projection:
     """Frozen linear layers that read the same rows, as one product, with the LoRA factors of those that have any."""
 
     def __init__(self, layers: Sequence[Any], pack: bool) -> None:
         bases: list[Any] = [layer.base_layer if isinstance(layer, LoraLinear) else layer for layer in layers]
-        self._weights, self._pack = [base.weight.detach() for base in bases], pack
-        self._widths = [len(weight) for weight in self._weights]
-        self._bias = None if bases[0].bias is None else torch.cat([base.bias.detach() for base in bases])
-        self._adapted: list[Any] = [layer for layer in layers if isinstance(layer, LoraLinear)]
-        self.factors = [part["default"].weight for layer in self._adapted for part in (layer.lora_A, layer.lora_B)]
         ranks = [layer.r["default"] if isinstance(layer, LoraLinear) else 0 for layer in layers]
-        # Where each adapted layer stands among the ranks and among the outputs.
-        self._places = [place for *place, rank in zip(_spans(ranks), _spans(self._widths), ranks, strict=True) if rank]
-        self.rank, self.width = sum(ranks), sum(self._widths)
+        widths = [len(base.weight) for base in bases]
+        self._whole = None if bases[0].weight.is_cpu else torch.cat([base.weight.detach() for base in bases])
+        for base, part in zip(bases, () if self._whole is None else self._whole.split(widths), strict=False):
+            base.weight.data = part  # so a GPU holds no second copy
+        self._weights, self._pack = [base.weight.detach() for base in bases], pack
+        self._bias = None if bases[0].bias is None else torch.cat([base.bias.detach() for base in bases])
+        places = map(_Adapted, layers, range(len(layers)), _spans(ranks), _spans(widths))
+        self._adapted = list(compress(places, ranks))
+        self.factors = [part["default"].weight for own, *_ in self._adapted for part in (own.lora_A, own.lora_B)]
+        self.rank, self.width = sum(ranks), sum(widths)
+        weight = self._weights[0]
+        self._joined = weight.new_zeros(self.rank, weight.shape[1]), weight.new_zeros(self.width, self.rank)
+        self._stale = True
 
     def refresh(self) -> None:
         """Needed after every change to the factors."""
-        for name in ("_joined", "_packed_factors"):
-            vars(self).pop(name, None)
+        self._stale = True
+        vars(self).pop("_packed_factors", None)
+
+    def joined(self) -> tuple[Tensor, Tensor]:
+        """All the first factors [ranks, inputs], and the second ones along a diagonal [outputs, ranks].
+
+        They keep their addresses, which a GPU's graphs know.
+        """
+        if self._stale:
+            with torch.inference_mode():
+                for layer, _, ranks, outputs in self._adapted:
+                    self._joined[0][ranks] = layer.lora_A["default"].weight
+                    torch.mul(
+                        layer.lora_B["default"].weight, layer.scaling["default"], out=self._joined[1][outputs, ranks]
+                    )
+            self._stale = False
+        return self._joined
 
     @cached_property
     def _packed(self) -> Tensor:
         return _prepacked(torch.cat(self._weights))
 
     @cached_property
-    def _joined(self) -> tuple[Tensor, Tensor]:
-        """All the first factors [ranks, inputs], and the second ones along a diagonal [outputs, ranks]."""
-        down = torch.cat([factor.detach() for factor in self.factors[::2]]).to(self._weights[0].dtype)
-        up = down.new_zeros(self.width, self.rank)
-        for layer, factor, (ranks, outputs) in zip(self._adapted, self.factors[1::2], self._places, strict=True):
-            up[outputs, ranks] = factor.detach() * layer.scaling["default"]
-        return down, up
-
-    @cached_property
     def _packed_factors(self) -> tuple[Tensor, Tensor]:
-        return _prepacked(self._joined[0]), _prepacked(self._joined[1])
+        return _prepacked(self.joined()[0]), _prepacked(self.joined()[1])
 
     def forward(self, rows: Tensor, onto: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output, added to `onto`, and the rows after the first factors."""
-        if self._pack and len(rows) < _stock_from():
+        if self._whole is not None:
+            output = torch.mm(rows, self._whole.T) if onto is None else torch.addmm(onto, rows, self._whole.T)
+        elif self._pack and len(rows) < _stock_from():
             output = _product(rows, self._packed, onto)
         else:
             multiply = _product if len(rows) < _stock_from() else nn.functional.linear
@@ -85,13 +107,14 @@ class Projection:
             output = output if onto is None else output.add_(onto)
         if self._bias is not None:
             output += self._bias
-        if not self._adapted or self._adapted[0]._disable_adapters:
+        if not self._adapted or self._adapted[0].layer._disable_adapters:
             return output, rows[:, :0]
-        if len(rows) < FEW:
+        if self._whole is None and len(rows) < FEW:
             narrow = _product(rows, self._packed_factors[0])
             return _product(narrow, self._packed_factors[1], output), narrow
-        narrow = torch.mm(rows, self._joined[0].T)
-        return output.addmm_(narrow, self._joined[1].T), narrow
+        down, up = self.joined()
+        narrow = torch.mm(rows, down.T)
+        return output.addmm_(narrow, up.T), narrow
 
     def backward(
         self, gradient: Tensor | Sequence[Tensor], rows: Tensor, narrow: Tensor
@@ -101,19 +124,18 @@ class Projection:
         # PyTorch sends bfloat16 products to oneDNN by itself, but float32 ones to MKL.
         stock, to_rows = parts[0].dtype != torch.float32 or len(parts[0]) >= _stock_from(), None
         for part, weight in zip(parts, self._weights, strict=True):
-            if stock:
+            if stock or not part.is_cpu:
                 to_rows = part @ weight if to_rows is None else to_rows.addmm_(part, weight)
             else:
                 to_rows = _product(part, weight.T, to_rows)
         assert to_rows is not None
         if not self._adapted:
             return to_rows, []
-        (down, up), starts = self._joined, [span.start for span in _spans(self._widths)]
-        own = [parts[starts.index(outputs.start)] for _, outputs in self._places]
-        to_narrow = torch.cat([part @ up[at, ranks] for part, (ranks, at) in zip(own, self._places, strict=True)], 1)
+        down, up = self.joined()
+        to_narrow = torch.cat([parts[own.number] @ up[own.outputs, own.ranks] for own in self._adapted], 1)
         to_down, to_factors = (to_narrow.T @ rows).float(), []
-        for layer, part, (ranks, _) in zip(self._adapted, own, self._places, strict=True):
-            to_factors += [to_down[ranks], (narrow[:, ranks].T @ part).T.float() * layer.scaling["default"]]
+        for layer, number, ranks, _ in self._adapted:
+            to_factors += [to_down[ranks], (narrow[:, ranks].T @ parts[number]).T.float() * layer.scaling["default"]]
         return to_rows.addmm_(to_narrow, down), to_factors
 
 

@@ -23,13 +23,13 @@ from drillyard.model import adapters, attention, kernels
 from drillyard.model.agents import accelerate_rows, write_agents
 from drillyard.model.cache import Cache
 from drillyard.model.chat import Chat
-from drillyard.model.forest import Branch, Forest, Nodes
+from drillyard.model.forest import Branch, Forest
 from drillyard.model.fused import has_kernel
 from drillyard.model.heap import Heap
 from drillyard.model.plan import Plan
 from drillyard.model.probe import Probe
 from drillyard.model.stack import Stack
-from drillyard.model.tape import Recording, Tape
+from drillyard.model.tape import Recorder
 
 log = logging.getLogger(__name__)
 VALUE_HEAD = "value_head.safetensors"
@@ -57,11 +57,10 @@ class Network:
         self._value_head: nn.Linear | None = None
         self._fused = has_kernel(self.device, self._lm.dtype)
         accelerate_rows(model)
-        stacks = Stack.serves(self._body) and not (recompute or self._fused)
+        stacks = Stack.serves(self._body) and not recompute
         self.stack = Stack(self._body, kernels.packs(model)) if stacks else None
         self._projections = kernels.accelerate(model, self._body.layers.modules() if self.stack else ())
-        self._recording: Recording | None = None
-        self._pages: Tape | None = None  # the last tape, to write over: fresh pages are slow
+        self.recorder = Recorder()
         self._offload = self._drops = False
         self.scaler = torch.GradScaler(self.device.type) if self._lm.dtype == torch.float16 and self.trainable else None
         if self.scaler:  # which starts it, even in a process that never has a loss
@@ -92,61 +91,48 @@ class Network:
 
     def extend(self, forest: Forest, branches: Sequence[Branch], cache: Cache, tokens: Tensor | None = None) -> Tensor:
         """The same, and the cache keeps those states too."""
-        hidden = self.hidden(forest, branches, cache, tokens)
-        cache.put("hidden", int(branches[0].path[branches[0].start]), hidden)
+        hidden, first = self.hidden(forest, branches, cache, tokens), int(branches[0].path[branches[0].start])
+        cache.reserve(first + len(hidden))
+        cache.put("hidden", slice(first, first + len(hidden)), hidden)
         return hidden
 
     def _hidden(self, forest: Forest, branches: Sequence[Branch], cache: Cache | None, tokens: Tensor | None) -> Tensor:
         if cache is None and (reused := self._reused(forest, branches)) is not None:
             return reused
         if torch.is_grad_enabled():  # this pass needs the room
-            self._pages = None
+            self.recorder.release()
         if not self.shares:
             rows = [self._tensor([[forest.tokens[node] for node in branch.path]]) for branch in branches]
             states = [self._body(input_ids=row, use_cache=False).last_hidden_state[0] for row in rows]
             return torch.cat([state[branch.start :] for state, branch in zip(states, branches, strict=True)])
-        plan = Plan(branches, self.device, cache, self._fused)
-        depths = _depths(branches)
-        tokens = self._tensor(forest.tokens[plan.first : plan.first + len(depths)]) if tokens is None else tokens
+        plan = Plan(branches, self.device, cache, self._fused, padded=self._fused and bool(self.stack))
+        tokens = self._tensor(forest.tokens[plan.first : plan.first + plan.count]) if tokens is None else tokens
+        if cache:
+            cache.reserve(plan.end)
         if self.stack:
-            return self.stack.hidden(tokens, self._tensor(depths), plan, self._tape(forest))
-        output = self._body(input_ids=tokens[None], position_ids=self._tensor(depths[None]), use_cache=False, plan=plan)
+            return self.stack.hidden(tokens, plan, self.recorder.tape_for(forest, max(plan.end, len(forest))))
+        output = self._body(input_ids=tokens[None], position_ids=plan.depths[None], use_cache=False, plan=plan)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
-    def record(self, forest: Forest, cache: Cache) -> None:
-        """Keep what is computed of this new forest for the backward pass, until the weights change."""
-        if self.stack:
-            if not (self._pages and self._pages.capacity == self.forest_budget):
-                self._pages = Tape(self.forest_budget)
-            self._recording = Recording(forest, cache, self._pages)
-
-    def discard(self, forest: Forest | None = None) -> None:
-        """Drop the recording of this forest, or any."""
-        if self._recording and forest in (None, self._recording.forest):
-            self._recording = None
-
-    def _tape(self, forest: Forest) -> Tape | None:
-        """A forest is recorded for as long as all of it fits the budget."""
-        if self._recording and len(forest) > self.forest_budget:
-            self.discard(forest)
-        return self._recording.tape if self._recording and self._recording.forest is forest else None
-
     def _reused(self, forest: Forest, branches: Sequence[Branch]) -> Tensor | None:
-        """A whole forest's states from the recording, where the nodes that it lacks still fit."""
-        if not (self.stack and (recording := self._recording)):
+        """A whole forest's states from the tape, where the nodes that it lacks still fit."""
+        recorder, recorded = self.recorder, self.recorder.forest
+        if not (self.stack and recorded):
             return None
         rows = [[forest.tokens[node] for node in branch.path] for branch in branches]
-        if len(recording.forest) + recording.forest.missing(rows) > min(self.forest_budget, recording.cache.capacity):
-            self.discard()
+        if len(recorded) + recorded.missing(rows) > min(self.forest_budget, recorder.cache.capacity):
+            recorder.stop(recorded)
             return None
-        grown = list(map(recording.forest.grow, rows))
+        grown = list(map(recorded.grow, rows))
         if new := [branch for branch in grown if len(branch)]:  # such as the last tokens that a pattern forced
             with torch.inference_mode():
-                self.extend(recording.forest, new, recording.cache)
+                self.extend(recorded, new, recorder.cache)
+        if recorder.forest is None:  # their padding did not fit
+            return None
         nodes = np.concatenate([there.path[here.start :] for here, there in zip(branches, grown, strict=True)])
-        tokens, depths, plan = self._tensor(forest.tokens), self._tensor(_depths(branches)), Plan(branches, self.device)
-        return self.stack.taped(tokens, depths, plan, recording.tape, self._tensor(nodes))
+        plan = Plan(branches, self.device, fused=self._fused)
+        return self.stack.taped(self._tensor(forest.tokens), plan, recorder.tape, self._tensor(nodes))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits [nodes, vocabulary], with any scaling and capping that follows the head."""
@@ -224,20 +210,20 @@ class Network:
 
     def changed(self) -> None:
         """Call after any change to the trainable weights."""
-        self.version, self._recording = self.version + 1, None
+        self.version, self.recorder.forest = self.version + 1, None
         for layer in [*self._projections, *(self.stack.projections if self.stack else ())]:
             layer.refresh()
 
     @contextmanager
     def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Run with other values of the trainable weights for a while. What was cached before holds again afterwards."""
-        own, before = self.snapshot(), (self.version, self._recording)
+        own, before = self.snapshot(), (self.version, self.recorder.forest)
         try:
             self.assign(weights)
             yield
         finally:
             self.assign(own)
-            self.version, self._recording = before
+            self.version, self.recorder.forest = before
 
     @contextmanager
     def dropout(self, rate: float, seed: int) -> Iterator[None]:
@@ -325,7 +311,3 @@ class Network:
             return sum(storage.nbytes() for storage in storages.values())
 
         return (kept(24) - kept(8)) / 16
-
-
-def _depths(branches: Sequence[Branch]) -> Nodes:
-    return np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from drillyard.machine import upload
-from drillyard.model.cache import Cache
+from drillyard.model.cache import Cache, Places
 from drillyard.model.forest import Branch, Nodes, shared_length
 from drillyard.model.fused import Paths
 
@@ -29,15 +29,33 @@ class Block(NamedTuple):
 
 
 class Plan:
-    """For the new nodes of `branches`. All layers share it."""
+    """For the new nodes of `branches`. All layers share it. It is `padded` to the shapes of a graph."""
 
     def __init__(
-        self, branches: Sequence[Branch], device: torch.device, cache: Cache | None = None, fused: bool = False
+        self,
+        branches: Sequence[Branch],
+        device: torch.device,
+        cache: Cache | None = None,
+        fused: bool = False,
+        padded: bool = False,
     ) -> None:
-        self.cache, self.paths = cache, Paths(branches, device) if fused else None
-        self.first = int(branches[0].path[branches[0].start])
+        self.first, self.count = int(branches[0].path[branches[0].start]), sum(map(len, branches))
+        self.padded = padded and self._suits_graph(branches, cache)
+        if self.padded:  # each node is a sequence, and the spare ones land where no node has been computed yet
+            branches = [piece for branch in branches for piece in branch.pieces(1)]
+            branches += [Branch(branches[0].path[:1], 0)] * (_rows(self.count) - self.count)
+        depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
+        self.depths, self.end = upload(depths, device), self.first + len(depths)
+        self.places: Places = (
+            torch.arange(self.first, self.end, device=device) if self.padded else slice(self.first, self.end)
+        )
+        self.cache, self.paths = cache, Paths(branches, device, self.padded) if fused else None
         self._branches, self._device = branches, device
         self._blocks: dict[object, list[Block]] = {}
+
+    def _suits_graph(self, branches: Sequence[Branch], cache: Cache | None) -> bool:
+        few = self.count <= max(4 * len(branches), _rows(1))
+        return few and cache is not None and self.first + _rows(self.count) <= cache.capacity
 
     def blocks(self, window: int | None, heads: int, dtype: torch.dtype) -> list[Block]:
         if (kind := (window, heads, dtype)) not in self._blocks:
@@ -51,6 +69,10 @@ class Plan:
                 parts = upload(rows.ravel(), self._device), upload(mask[:, None], self._device).to(dtype)
                 blocks.append(Block(slice(done, done := done + len(mask)), *parts))
         return self._blocks[kind]
+
+
+def _rows(count: int) -> int:
+    return max(1 << (count - 1).bit_length(), 32)
 
 
 def _joined(branches: Sequence[Branch], call_cost: int) -> list[list[Branch]]:

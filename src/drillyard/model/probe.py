@@ -26,7 +26,7 @@ class Probe:
             model(input_ids=upload(self._rows[-1:], model.device), use_cache=False).logits[0, len(stem) :].float()
         )
         self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.08
-        self.cache = Cache(sum(map(len, self._rows)))
+        self.cache = Cache(256)
 
     def agrees(self) -> bool:
         forest, plain = Forest(), self._plain

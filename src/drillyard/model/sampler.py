@@ -19,7 +19,7 @@ from drillyard.model.pattern import Guide, Patterns, pack, restrict
 from drillyard.records import Draw, Sampling
 
 log = logging.getLogger(__name__)
-PREFILL = 1024  # nodes in one forward pass
+PREFILL = 1024  # nodes in one forward pass; 8 times as many on a GPU
 AHEAD = 8  # tokens that a GPU draws before the host looks at any
 ROWS = 64  # rows of logits at a time
 
@@ -58,9 +58,9 @@ class Sampler:
         self.computed = 0  # nodes run through the model so far
         self.forget()
 
-    def forget(self, capacity: int = 0) -> None:
+    def forget(self) -> None:
         """Free the cache."""
-        self._forest, self._cache, self._version = Forest(), Cache(capacity), self.network.version
+        self._forest, self._cache, self._version = Forest(), Cache(0), self.network.version
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Draw]]:
         """A reply to each request, with its terminator unless the length limit cut it.
@@ -80,6 +80,7 @@ class Sampler:
                     ) from error
             self.network.cache_budget //= 2
             log.warning("Memory ran out, so the cache now holds at most %d tokens.", self.network.cache_budget)
+            self.network.recorder.release()
             self.forget()
             for request, stream in zip(requests, streams, strict=True):
                 request.rng.setstate(stream)
@@ -109,14 +110,15 @@ class Sampler:
         network, holds = self.network, self._version == self.network.version
         if holds and len(self._forest) + self._forest.missing(prompts) + reserve <= self._cache.capacity:
             return
-        network.discard(self._forest)
+        network.recorder.stop(self._forest)
         if (needed := Forest().missing(prompts) + reserve) <= self._cache.capacity and holds:
             self._forest, origins = self._forest.pruned(prompts)
             self._cache.keep(origins)
             return
-        self.forget(max(network.cache_budget, needed))
-        if self._records:
-            network.record(self._forest, self._cache)
+        self.forget()
+        self._cache = Cache(capacity := max(network.cache_budget, needed))
+        if self._records and network.stack:
+            self._cache = network.recorder.start(self._forest, capacity, network.forest_budget)
 
     def _has_choice(self, row: _Row, sampling: Sampling) -> bool:
         """Take the tokens that the pattern forces, at no cost in decoding. False once the reply is complete."""
@@ -134,13 +136,13 @@ class Sampler:
     def _compute(self, rows: Sequence[_Row]) -> None:
         """Run the model on the pending tokens that no other row has brought already."""
         batches: list[list[Branch]] = []
-        size = 0
+        size, most = 0, PREFILL * (1 if self.network.device.type == "cpu" else 8)
         for row in rows:
             branch = self._forest.grow(row.pending, row.path)
             row.path, row.pending = branch.path, []
-            for piece in branch.pieces(PREFILL):
+            for piece in branch.pieces(most):
                 size += len(piece)
-                if not batches or size > PREFILL:
+                if not batches or size > most:
                     batches.append([])
                     size = len(piece)
                 batches[-1].append(piece)

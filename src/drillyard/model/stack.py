@@ -1,4 +1,4 @@
-"""Decoder layers of Llama's layout on a CPU, forward and backward, in few operations and without autograd.
+"""Decoder layers of Llama's layout, forward and backward, in few operations and without autograd.
 
 So what the sampler computes can be kept for the backward pass, and a reward step needs no second forward pass. Any
 other model runs on transformers' own layers, against which the probe at load checks these too.
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from drillyard.model import attention, kernels
 from drillyard.model.kernels import Projection
 from drillyard.model.plan import Plan
-from drillyard.model.tape import Kept, Tape
+from drillyard.model.tape import Activations, Tape
 
 FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
 Rotation = tuple[Tensor, Tensor]  # the cosines and signed sines of the rotary embedding [nodes, 1, width]
@@ -22,10 +22,13 @@ Rotation = tuple[Tensor, Tensor]  # the cosines and signed sines of the rotary e
 
 class _Norm:
     def __init__(self, weight: Tensor, epsilon: float) -> None:
-        self._weight, self._epsilon = weight.detach(), torch.tensor(epsilon)
+        self._weight, self._epsilon = weight.detach(), torch.tensor(epsilon, device=weight.device)
+        self._fused = partial(nn.functional.rms_norm, normalized_shape=weight.shape[-1:], eps=epsilon)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return (rows * self._scale(rows)).mul_(self._weight)
+        if rows.is_cpu:  # where PyTorch's own is many operations in float32
+            return (rows * self._scale(rows)).mul_(self._weight)
+        return self._fused(rows, weight=self._weight) if self._weight.ndim == 1 else self._fused(rows) * self._weight
 
     def backward(self, rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The output again, and the way from its gradient, which is used up, to that of the rows."""
@@ -63,7 +66,9 @@ class _Layer:
             ]
             self._by_head = _Norm(torch.cat(weights), own.q_norm.variance_epsilon)
 
-    def forward(self, states: Tensor, rotation: Rotation, plan: Plan, kept: list[Kept] | None) -> Tensor:
+    def forward(
+        self, states: Tensor, rotation: Rotation, plan: Plan, keep: Callable[[Activations], None] | None
+    ) -> Tensor:
         into, out, up, down = self.projections
         heads, first = into.forward(self._first.forward(states))
         query, key, value = self._positioned(heads, rotation)
@@ -73,11 +78,13 @@ class _Layer:
         wide, third = up.forward(self._second.forward(middle))
         gate, gated = wide.chunk(2, 1)
         output, fourth = down.forward(nn.functional.silu(gate).mul_(gated), middle)
-        if kept is not None:
-            kept.append(Kept(states, heads, attended, middle, wide, torch.cat([first, second, third, fourth], 1)))
+        if keep:
+            keep(Activations(states, heads, attended, middle, wide, torch.cat([first, second, third, fourth], 1)))
         return output
 
-    def backward(self, gradient: Tensor, kept: Kept, rotation: Rotation, plan: Plan) -> tuple[Tensor, list[Tensor]]:
+    def backward(
+        self, gradient: Tensor, kept: Activations, rotation: Rotation, plan: Plan
+    ) -> tuple[Tensor, list[Tensor]]:
         """The gradients of the states and of the factors."""
         into, out, up, down = self.projections
         first, second, third, fourth = kept.narrow.split([each.rank for each in self.projections], 1)
@@ -130,29 +137,44 @@ class Stack:
         return (
             type(body).__module__ in FAMILIES
             and body.config.hidden_act == "silu"
-            and kernels.has_kernels(body)
+            and (body.device.type == "cuda" or kernels.has_kernels(body))
             and all(kernels.projects(linear) for layer in body.layers for part in _linears(layer) for linear in part)
             and all(".lora_" in name for name, weight in body.layers.named_parameters() if weight.requires_grad)
         )
 
-    def hidden(self, tokens: Tensor, depths: Tensor, plan: Plan, tape: Tape | None = None) -> Tensor:
+    def hidden(self, tokens: Tensor, plan: Plan, tape: Tape | None = None) -> Tensor:
         """The last hidden states [nodes, width]. With a `tape`, the nodes are added to it."""
-        states, kept = self._body.embed_tokens(tokens), list[Kept]()
-        rotation, wanted = self._rotation(states, depths), kept if tape or torch.is_grad_enabled() else None
-        with torch.no_grad():
+
+        def layers() -> Tensor:
             output = states.detach()
-            for layer in self._layers:
-                output = layer.forward(output, rotation, plan, wanted)
-        if tape:
-            tape.add(plan.first, kept, output)
+            for number, layer in enumerate(self._layers):
+                keep = partial(tape.add, number, plan.places) if tape else kept.append if learns else None
+                output = layer.forward(output, rotation, plan, keep)
+            if tape:
+                tape.put("output", plan.places, output)
+            return output
+
+        if plan.padded:
+            tokens = nn.functional.pad(tokens, (0, len(plan.depths) - plan.count))
+        states, kept, learns = self._body.embed_tokens(tokens), list[Activations](), torch.is_grad_enabled()
+        rotation = self._rotation(states, plan.depths)
+        with torch.no_grad():
+            output = self._replayed(layers, [states, *rotation], plan, tape) if plan.padded else layers()
         return self._linked(states, output, rotation, plan, lambda layer: kept.pop())
 
-    def taped(self, tokens: Tensor, depths: Tensor, plan: Plan, tape: Tape, nodes: Tensor) -> Tensor:
+    def taped(self, tokens: Tensor, plan: Plan, tape: Tape, nodes: Tensor) -> Tensor:
         """The same, from these `nodes` of the tape."""
-        states = self._body.embed_tokens(tokens)
-        return self._linked(
-            states, tape.output(nodes), self._rotation(states, depths), plan, partial(tape.kept, nodes=nodes)
-        )
+        states, output = self._body.embed_tokens(tokens), tape.slots["output"].index_select(0, nodes)
+        rotation = self._rotation(states, plan.depths)
+        return self._linked(states, output, rotation, plan, partial(tape.activations, nodes=nodes))
+
+    def _replayed(self, layers: Callable[[], Tensor], inputs: list[Tensor], plan: Plan, tape: Tape | None) -> Tensor:
+        assert plan.cache and plan.paths and isinstance(plan.places, Tensor)
+        for projection in self.projections:
+            projection.joined()
+        kind = len(plan.places), len(plan.paths.nodes), *plan.paths.longest, tape and tape.size
+        inputs = [*inputs, plan.places, plan.paths.nodes, *plan.paths.starts]
+        return plan.cache.graphs.run(kind, layers, inputs)[: plan.count]
 
     def node_bytes(self) -> int:
         """What the backward pass needs of a node."""
@@ -163,7 +185,7 @@ class Stack:
         )
 
     def _linked(
-        self, states: Tensor, output: Tensor, rotation: Rotation, plan: Plan, kept: Callable[[int], Kept]
+        self, states: Tensor, output: Tensor, rotation: Rotation, plan: Plan, kept: Callable[[int], Activations]
     ) -> Tensor:
         """`kept` is called for each layer, from the last to the first."""
 

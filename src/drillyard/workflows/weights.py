@@ -71,6 +71,7 @@ class WeightLearner:
         return LocalPolicy(self._exploring, sampling)
 
     def greedy(self, pattern: bool) -> Policy:
+        self.network.recorder.release()  # or the tape would wait beside the evaluation's cache
         return LocalPolicy(self._testing, Sampling(self.options.max_new_tokens), pattern)
 
     def rest(self) -> None:
@@ -85,7 +86,7 @@ class WeightLearner:
             self.optimizer = self._new_optimizer(imitating=False)
             self.reference = self.network.snapshot() if self.options.kl else {}
         learned = learn(self.network, groups, self.algorithm, self.options, self.reference, self._update)
-        self.network.discard()  # a step without an update leaves its recording
+        self.network.recorder.forest = None  # a step without an update leaves its recording
         # Small batches make the weights swing about their trend, and the mean holds still. A young run changes too
         # fast for a long one.
         span = min(self.options.average, max((self.ledger.step + 1 - self.warm) / 4, 1))
