@@ -19,6 +19,8 @@ def forward(query: Tensor, key: Tensor, value: Tensor, plan: Plan, window: int |
     """The queries come scaled. On a CPU, plain products are twice as fast as PyTorch's fused kernel."""
     if plan.paths:
         return plan.paths.forward(query, key, value, window)
+    if plan.decodes and query.is_cpu:
+        return plan.pairs(window, query.shape[1], key).forward(query, key, value)
     heads, value = key.shape[1], value.contiguous()
     output = query.new_empty(len(query), heads, query.shape[1] // heads, value.shape[2])
     for block, _, _, weights in _weights(query, key, plan, window):

@@ -15,10 +15,12 @@ from drillyard.machine import upload
 from drillyard.model.cache import Cache, Places
 from drillyard.model.forest import Branch, Nodes, shared_length
 from drillyard.model.fused import Paths
+from drillyard.model.sparse import Pairs
 
 BLOCK = 128  # new nodes of one branch in a block
 CALL_COST = 3000  # the overhead of one more block, in query-key pairs
 WIDER = 8  # on a GPU, where a call costs far more than arithmetic does
+DECODING = 3  # new nodes to a branch, up to which a pass counts as decoding
 ROUND = 32  # a block's keys are padded to a multiple of this, since oneDNN compiles a kernel for each new shape
 
 
@@ -40,7 +42,8 @@ class Plan:
         padded: bool = False,
     ) -> None:
         self.first, self.count = int(branches[0].path[branches[0].start]), sum(map(len, branches))
-        self.padded = padded and self._suits_graph(branches, cache)
+        self.decodes = self.count <= DECODING * len(branches)
+        self.padded = padded and self._suits_graph(cache)
         if self.padded:  # each node is a sequence, and the spare ones land where no node has been computed yet
             branches = [piece for branch in branches for piece in branch.pieces(1)]
             branches += [Branch(branches[0].path[:1], 0)] * (_rows(self.count) - self.count)
@@ -52,10 +55,16 @@ class Plan:
         self.cache, self.paths = cache, Paths(branches, device, self.padded) if fused else None
         self._branches, self._device = branches, device
         self._blocks: dict[object, list[Block]] = {}
+        self._pairs: dict[object, Pairs] = {}
 
-    def _suits_graph(self, branches: Sequence[Branch], cache: Cache | None) -> bool:
-        few = self.count <= max(4 * len(branches), _rows(1))
+    def _suits_graph(self, cache: Cache | None) -> bool:
+        few = self.decodes or self.count <= _rows(1)
         return few and cache is not None and self.first + _rows(self.count) <= cache.capacity
+
+    def pairs(self, window: int | None, heads: int, key: Tensor) -> Pairs:
+        if (kind := (window, heads, key.shape, key.dtype)) not in self._pairs:
+            self._pairs[kind] = Pairs(self._branches, window, heads, key)
+        return self._pairs[kind]
 
     def blocks(self, window: int | None, heads: int, dtype: torch.dtype) -> list[Block]:
         if (kind := (window, heads, dtype)) not in self._blocks:
