@@ -43,6 +43,7 @@ class Workload:
     ours: str
     peers: dict[str, list[str]] = field(default_factory=dict)
     steps: tuple[int, int] = (3, 1)  # ours and a peer's, after one to warm up; with 0, that one is timed
+    rounds: int = 1  # in which the sides take turns; the median one counts
 
 
 def workloads(seed, roles, precision, settings):
@@ -64,7 +65,7 @@ def workloads(seed, roles, precision, settings):
         "1.7B": grpo(replace(GROUP, model="HuggingFaceTB/SmolLM2-1.7B-Instruct"), 2, steps=(1, 0)),
         "many": Workload(replace(TURNS, tasks=40).varied(seed), "ours.grpo", steps=(0, 0)),
         "long": Workload(replace(TURNS, tasks=1, turns=60).varied(seed), "ours.grpo", steps=(0, 0)),
-        "fit": Workload(512, "ours.digits", {"a bare loop": ["ours.digits:bare"]}, (7, 7)),
+        "fit": Workload(512, "ours.digits", {"a bare loop": ["ours.digits:bare"]}, (3, 3), rounds=5),
         "help": Workload(["--help"], "ours.command", steps=(7, 0)),
         "play": Workload(["play", "devops"], "ours.command", steps=(7, 0)),
         "techniques": Workload(GROUP.varied(seed), "ours.grpo", switched, (2, 2)),
@@ -90,6 +91,13 @@ def in_own_process(name, side):
     result = Result(*json.loads(process.stdout.splitlines()[-1]))
     print(f"{name}, {side}: {result.seconds:.2f} s, {result.gigabytes:.2f} GB, {result.tokens} tokens", file=sys.stderr)
     return result
+
+
+def timed(name, workload):
+    """The result of each side."""
+    sides = [workload.ours, *(side for own in workload.peers.values() for side in own)]
+    rounds = [{side: in_own_process(name, side) for side in sides} for _ in range(workload.rounds)]
+    return {side: statistics.median_low(results[side] for results in rounds) for side in sides}
 
 
 def device():
@@ -161,11 +169,12 @@ def main():
         + "|"
     )
     for name in names:
-        ours = in_own_process(name, (workload := known[name]).ours)
+        results = timed(name, workload := known[name])
+        ours = results[workload.ours]
         share = f"{operations(workload) / ours.seconds / rate:.0%}" if isinstance(workload.shape, Shape) else ""
         start = f"| `{name}` | {ours.seconds:.2f} | {ours.gigabytes:.2f} | {share} |"
         for peer, sides in workload.peers.items():
-            best = min(in_own_process(name, side) for side in sides)
+            best = min(results[side] for side in sides)
             if abs(best.tokens / ours.tokens - 1) > 0.05:
                 raise SystemExit(f"The sides did not do the same work: {ours.tokens} tokens, and {best.tokens}.")
             ratio = best.seconds / ours.seconds

@@ -31,6 +31,14 @@ def network(model):
 
 
 @pytest.fixture
+def computed(network, monkeypatch):
+    """How many nodes each of a sampler's passes has."""
+    plain, sizes = network.extend, []
+    monkeypatch.setattr(network, "extend", lambda *given: sizes.append(len(hidden := plain(*given))) or hidden)
+    return sizes
+
+
+@pytest.fixture
 def quick(model, tmp_path):
     """Options for a training run of a second or so, which learns alike on every processor."""
     sizes = {"steps": 4, "tasks_per_step": 3, "group_size": 4, "eval_episodes": 6, "max_new_tokens": 8}

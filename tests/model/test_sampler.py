@@ -56,22 +56,22 @@ def test_replies_keep_to_the_pattern_and_end(network):
         assert not reply.truncated
 
 
-def test_forced_tokens_cost_no_computation(network):
+def test_forced_tokens_cost_no_computation(network, computed):
     sampler = Sampler(network)
     (draws,) = sampler.sample(requests([(0, 5)], "hello there"), Sampling(20, 1.0))
     assert network.chat.reply(None, draws).text == "hello there"
-    assert sampler.computed == 0
+    assert sum(computed) == 0
 
 
-def test_keys_and_values_live_until_the_weights_change(network):
+def test_keys_and_values_live_until_the_weights_change(network, computed):
     sampler, prompt = Sampler(network), tuple(range(3, 40))
     sampler.sample(requests([prompt] * 4), Sampling(1))
-    assert sampler.computed == len(prompt)
+    assert sum(computed) == len(prompt)
     sampler.sample(requests([(*prompt, 4, 5)]), Sampling(1))
-    assert sampler.computed == len(prompt) + 2
+    assert sum(computed) == len(prompt) + 2
     stir(network, seed=1)
     sampler.sample(requests([prompt]), Sampling(1))
-    assert sampler.computed == 2 * len(prompt) + 2
+    assert sum(computed) == 2 * len(prompt) + 2
 
 
 def test_a_small_cache_gives_the_same_replies(network):

@@ -113,7 +113,7 @@ def test_what_no_longer_holds_is_computed_again(network, passes, cause):
     assert passes
 
 
-def test_episodes_that_outgrow_the_cache_wait_their_turn_and_end_the_same(network):
+def test_episodes_that_outgrow_the_cache_wait_their_turn_and_end_the_same(network, computed):
     class Long(Echo):
         max_turns, action_pattern = 12, "[a-z]{3}"
 
@@ -122,9 +122,10 @@ def test_episodes_that_outgrow_the_cache_wait_their_turn_and_end_the_same(networ
 
     def play(budget):
         network.cache_budget, sampler = budget, Sampler(network)
+        computed.clear()
         episodes = arena(Long).play([Task(seed // 2) for seed in range(12)], LocalPolicy(sampler, Sampling(4, 1.0)), "")
-        return [[turn.reply.text for turn in episode.turns] for episode in episodes], sampler.computed
+        return [[turn.reply.text for turn in episode.turns] for episode in episodes], sum(computed)
 
-    (expected, least), (replies, computed) = play(10_000), play(700)
+    (expected, least), (replies, needed) = play(10_000), play(700)
     assert replies == expected
-    assert 2 * 700 < least < computed < 2 * least
+    assert 2 * 700 < least < needed < 2 * least

@@ -1,10 +1,13 @@
 """Which layers a LoRA adapter covers, and which rows of the embeddings train with it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -65,6 +68,21 @@ def with_more_tokens(adapted: Any, tokens: list[int]) -> Any:
     for name, weight in before.items():
         parameters[name][: len(weight)] = weight
     return adapted
+
+
+@contextmanager
+def dropping(model: Any, rate: float) -> Iterator[None]:
+    """Drop this share of the adapter's inputs for a while."""
+    holders = [layer.lora_dropout for layer in model.modules() if isinstance(layer, LoraLayer)]
+    model.peft_config["default"].lora_dropout = rate
+    for holder in holders:
+        holder["default"] = nn.Dropout(rate)
+        holder.train()
+    try:
+        yield
+    finally:
+        for holder in holders:
+            holder.eval()
 
 
 def coverage(model: Any) -> str:

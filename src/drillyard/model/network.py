@@ -4,22 +4,18 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from drillyard import team
 from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.machine import Stopwatch, upload
-from drillyard.model import adapters, attention, kernels
+from drillyard.model import activations, adapters, attention, kernels
 from drillyard.model.agents import accelerate_rows, write_agents
 from drillyard.model.cache import Cache
 from drillyard.model.chat import Chat
@@ -71,7 +67,7 @@ class Network:
         self._memory = memory
         kept = self._activation_bytes() if self.trainable else cache_bytes
         if recompute:
-            kept = 3 * kept / self._recompute()  # one layer with its gradients
+            kept = 3 * kept / activations.recompute(self._lm)  # one layer with its gradients
             kept += 0 if offload and self.device.type != "cpu" else self._activation_bytes()  # and every layer's input
         self._offload = offload
         self.forest_budget = int(memory * 2**30 / kept)
@@ -231,22 +227,18 @@ class Network:
         if not rate:
             yield
             return
-        holders = [layer.lora_dropout for layer in self.model.modules() if isinstance(layer, LoraLayer)]
-        self.model.peft_config["default"].lora_dropout = rate
-        for holder in holders:
-            holder["default"] = nn.Dropout(rate)
-            holder.train()
         stack, self.stack = self.stack, None
         try:
-            with torch.random.fork_rng(devices=[self.device] * (self.device.type == "cuda")):
+            with (
+                adapters.dropping(self.model, rate),
+                torch.random.fork_rng([self.device] * (self.device.type == "cuda")),
+            ):
                 if stack and not self._drops:  # autograd keeps more of a node than the stack does
                     self._drops, self.forest_budget = True, int(self._memory * 2**30 / self._activation_bytes())
                 torch.manual_seed(seed)
                 yield
         finally:
             self.stack = stack
-            for holder in holders:
-                holder.eval()
 
     def save(self, folder: Path) -> None:
         """Write a plain PEFT adapter, or a whole model after full fine-tuning, with the tokenizer."""
@@ -261,15 +253,6 @@ class Network:
 
     def _tensor(self, values: Any) -> Tensor:
         return upload(values, self.device)
-
-    def _recompute(self) -> int:
-        """Returns how many layers there are. transformers' own switch needs training mode, which brings dropout."""
-        layers = [layer for layer in self._body.modules() if isinstance(layer, GradientCheckpointingLayer)]
-        if not layers:
-            raise InputError(f"{type(self._lm).__name__} marks no layers for --activation-checkpointing. Leave it out.")
-        for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        return len(layers)
 
     @torch.no_grad()
     def _probe(self) -> int:
@@ -294,20 +277,5 @@ class Network:
         return sum(slot[0].nbytes for slot in probe.cache.slots.values()) + 4 * int(self._config.hidden_size)
 
     def _activation_bytes(self) -> float:
-        """What the backward pass keeps for each node, measured as the growth from a short row to a longer one."""
-        if self.stack:
-            return self.stack.node_bytes()
-
-        def kept(length: int) -> int:
-            storages = {}
-
-            def note(tensor: Tensor) -> Tensor:
-                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-                return tensor.detach()
-
-            forest = Forest()
-            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                self.hidden(forest, [forest.grow(range(length))])
-            return sum(storage.nbytes() for storage in storages.values())
-
-        return (kept(24) - kept(8)) / 16
+        """What the backward pass keeps for each node."""
+        return self.stack.node_bytes() if self.stack else activations.node_bytes(self.hidden)

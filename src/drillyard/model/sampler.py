@@ -55,7 +55,6 @@ class Sampler:
         self._patterns = Patterns(network.chat, network.vocabulary)
         self._unfinished = pack(~torch.isin(torch.arange(network.vocabulary), torch.tensor([*network.chat.stops])))
         self.ahead = 0 if network.device.type == "cpu" else AHEAD
-        self.computed = 0  # nodes run through the model so far
         self.forget()
 
     def forget(self) -> None:
@@ -147,7 +146,7 @@ class Sampler:
                     size = len(piece)
                 batches[-1].append(piece)
         for batch in batches:
-            self.computed += len(self.network.extend(self._forest, batch, self._cache))
+            self.network.extend(self._forest, batch, self._cache)
 
     def _draw(self, rows: Sequence[_Row], sampling: Sampling) -> None:
         """Add a token to each row. Rows at one node share a distribution, and each draws from its own stream."""
@@ -184,7 +183,6 @@ class Sampler:
                 branches = list(map(self._forest.guess, paths))
                 hidden = network.extend(self._forest, branches, self._cache, drawn.tokens[:, 0])
                 paths = [branch.path for branch in branches]
-                self.computed += len(hidden)
         _require_finite(torch.cat([tops for _, _, tops in steps]))
         tokens, logprobs = (torch.cat(part, 1).tolist() for part in zip(*(step[0][:2] for step in steps), strict=True))
         kept = [None if step[0].kept is None else step[0].kept.cpu() for step in steps]
