@@ -27,6 +27,10 @@ class Algorithm:
     remembers: bool = False  # keep solved episodes to show, and change no weight
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def has_critic(self) -> bool:
+        return not (self.rule or self.remembers)
+
     def credits(self, groups: Sequence[Group]) -> Credits:
         assert self.rule
         with blame("The credit rule"):

@@ -11,9 +11,8 @@ from drillyard.records import Episode
 
 
 def imitate(network: Network, episodes: Sequence[Episode]) -> dict[str, Any]:
-    return imitate_samples(
-        network, [part for episode in episodes for part in samples_of(network.chat.transcribe(episode))]
-    )
+    transcribed = map(network.chat.transcribe, episodes)
+    return imitate_samples(network, [sample for episode in transcribed for sample in samples_of(episode)])
 
 
 def imitate_samples(network: Network, samples: Sequence[Sample]) -> dict[str, Any]:

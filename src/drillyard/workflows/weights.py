@@ -41,7 +41,7 @@ class WeightLearner:
     def __init__(self, options: TrainOptions, algorithm: Algorithm) -> None:
         self.options, self.algorithm, self.warm = options, algorithm, options.warm_start or 0
         self.network = load_player(options.model, options)
-        if not algorithm.rule:
+        if algorithm.has_critic:
             self.network.add_value_head(Path(options.model))
         self.model, self.watch = local_model(self.network, options.model), self.network.watch
         self._exploring, self._testing = Sampler(self.network, records=True), Sampler(self.network)
@@ -119,13 +119,8 @@ class WeightLearner:
         """Each phase has its own: the moments of imitation say nothing about the gradients of rewards."""
         options, weights, monitor = self.options, self.network.trainable, self.ledger.monitor
         if not imitating:
-            return Optimizer(
-                weights,
-                options,
-                options.steps * options.epochs * options.minibatches,
-                monitor,
-                scaler=self.network.scaler,
-            )
+            updates = options.steps * options.epochs * options.minibatches
+            return Optimizer(weights, options, updates, monitor, scaler=self.network.scaler)
         # Imitation cools down, so as not to end on its last batch's bias.
         cooling = partial(LambdaLR, lr_lambda=lambda done: min((done + 1) / 2, 1, (self.warm - done) / COOLING))
         options = options.model_copy(update={"learning_rate": options.warm_learning_rate, "warmup": 0})
