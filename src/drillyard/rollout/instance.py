@@ -10,11 +10,11 @@ import json
 import re
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from drillyard.envs.base import Env
 from drillyard.envs.loading import Recipe
 from drillyard.errors import DrillyardError, InputError, blame, summary
 from drillyard.records import Action, Episode, Message, Observation, Rules, Step, Task, ToolCall, is_message
+from drillyard.rollout.awaiting import finished
 from drillyard.rollout.tools import Toolbox
 from drillyard.rollout.values import added, as_columns, is_number, label, one_each, plain
 
@@ -79,7 +80,7 @@ class Instance:
 
     def questions(self) -> list[Question]:
         """Take what it has asked. The event loop comes round first, so that calls made side by side are all there."""
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _event_loop()).result()
+        finished(asyncio.sleep(0))
         with self._changed:
             questions, self._asked = self._asked, []
         return questions
@@ -112,11 +113,8 @@ class Instance:
         results, rewards, info = list[Message](), dict[str, float](), dict[str, Any]()
         for call in action.tool_calls:
             step, columns = self._checked(self._use(call), call.name)
-            results += (
-                [{"role": "tool", "content": step.observation}]
-                if isinstance(step.observation, str)
-                else step.observation
-            )
+            result = step.observation
+            results += [{"role": "tool", "content": result}] if isinstance(result, str) else result
             rewards, info = added(rewards, columns), info | dict(step.info)
             if step.done:
                 break
@@ -156,9 +154,8 @@ class Instance:
         if not isinstance(step.info, Mapping):
             raise InputError(f"{self._name(method)} must give a dict as `info`, not {type(step.info).__name__}.")
         columns = as_columns(step.reward, "reward", self._name(method))
-        return replace(
-            step, observation=self._observation(step.observation, method), info=plain(dict(step.info))
-        ), columns
+        observation = self._observation(step.observation, method)
+        return replace(step, observation=observation, info=plain(dict(step.info))), columns
 
     def expert(self) -> str:
         action = self._invoke("expert")
@@ -230,27 +227,3 @@ class Instance:
 
     def _name(self, member: str) -> str:
         return f"{self._recipe.cls.__name__}.{member}"
-
-
-def finished(result: Any) -> Any:
-    """The result of a call that may have been async."""
-    if not inspect.isawaitable(result):
-        return result
-    with _LOOP_LOCK:
-        loop = _event_loop()
-    return asyncio.run_coroutine_threadsafe(_awaited(result), loop).result()
-
-
-async def _awaited(result: Awaitable[T]) -> T:
-    return await result
-
-
-_LOOP_LOCK = threading.Lock()
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for every async method, so that instances can share a client. It is never the caller's own loop."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

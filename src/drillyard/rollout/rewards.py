@@ -10,7 +10,7 @@ from typing import Any
 
 from drillyard.errors import InputError, Unavailable, blame
 from drillyard.records import Episode, Row, as_messages
-from drillyard.rollout.instance import finished
+from drillyard.rollout.awaiting import finished
 from drillyard.rollout.values import as_columns, one_each, rewarded
 
 Function = Callable[..., Any]
