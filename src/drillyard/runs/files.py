@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+DRAFT = ".draft-"  # before the name of what is being written
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft to write, as a file or a folder, which then takes the place of `path`."""
-    draft, old = (path.with_name(f".{stage}-{path.name}") for stage in ("draft", "old"))
+    draft, old = path.with_name(DRAFT + path.name), path.with_name(f".old-{path.name}")
     _remove(draft)
     try:
         yield draft

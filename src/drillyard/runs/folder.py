@@ -5,7 +5,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from itertools import count
@@ -19,7 +19,7 @@ from drillyard import team
 from drillyard.errors import InputError
 from drillyard.records import is_served
 from drillyard.runs import config
-from drillyard.runs.files import write_text
+from drillyard.runs.files import DRAFT, write_text
 from drillyard.runs.store import Store
 
 FORMAT = 1
@@ -45,6 +45,11 @@ class Run:
             raise InputError(f"{path} has format {format}, and this release reads up to {FORMAT}. Upgrade drillyard.")
         self.checkpoints = path / "checkpoints"
         self._metrics = path / "metrics.jsonl"
+
+    @classmethod
+    def named(cls, name: str | os.PathLike[str]) -> Self:
+        """As the user wrote it."""
+        return cls(Path(os.path.expanduser(name)))
 
     @classmethod
     def create(cls, path: Path, verb: str, options: Mapping[str, Any], more: Mapping[str, Any] | None = None) -> Self:
@@ -100,10 +105,11 @@ class Run:
             return None
         return self.store(url, create=False)
 
-    def metrics(self) -> list[dict[str, Any]]:
-        """Without a line that a kill has cut short, or that is being written."""
+    def metrics(self, steps: int | None = None) -> list[dict[str, Any]]:
+        """Of the first so many steps, or all. Without a line that a kill has cut short, or that is being written."""
+        lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
         try:
-            return list(map(json.loads, self._metrics.read_bytes().split(b"\n")[:-1])) if self._metrics.exists() else []
+            return list(map(json.loads, lines[:steps]))
         except ValueError:
             raise InputError(f"{self._metrics} is damaged: a line is not JSON. Restore it.") from None
 
@@ -117,8 +123,9 @@ class Run:
         """The keys of the rows that it, or a run that it began from, was given to train on."""
         return set(file.read_text().split()) if (file := self.path / TAUGHT).is_file() else set()
 
-    def save_taught(self, keys: Set[str]) -> None:
-        if keys:
+    def save_taught(self, own: Iterable[str], model: str) -> None:
+        """The keys of its `own` rows, and of those that the model it begins from was taught."""
+        if keys := {*own, *taught_to(model)}:
             write_text(self.path / TAUGHT, "".join(f"{key}\n" for key in sorted(keys)))
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
@@ -131,10 +138,10 @@ class Run:
             os.fsync(file.fileno())
 
     def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
-        """Forget the steps after `step`, and a line that a kill has cut short. Returns the rest."""
-        lines = self._metrics.read_text("utf-8").split("\n")[:-1] if self._metrics.exists() else []
-        write_text(self._metrics, "".join(f"{line}\n" for line in lines[:step]))
-        return [json.loads(line) for line in lines[:step]]
+        """Forget the steps after `step`, and return the rest."""
+        lines = self.metrics(step)
+        write_text(self._metrics, "".join(f"{json.dumps(line)}\n" for line in lines))
+        return lines
 
     def save_report(self, report: Mapping[str, Any]) -> None:
         write_text(self.path / "report.json", json.dumps(report, indent=2) + "\n")
@@ -155,6 +162,11 @@ def run_behind(model: str) -> Run | None:
     return next((Run(folder) for folder in folders if (folder / "run.json").is_file()), None)
 
 
+def taught_to(model: str) -> set[str]:
+    """The keys of the rows that the run behind a model was given to train on."""
+    return run.taught() if (run := run_behind(model)) else set()
+
+
 def require_free(path: Path) -> None:
     if (path / "run.json").exists():
         how = "resume=True" if Run(path).verb == "fit" else f"`drillyard resume {path}`"
@@ -166,17 +178,18 @@ def require_free(path: Path) -> None:
 
 
 def _is_empty(path: Path) -> bool:
-    names = {file.name for file in path.iterdir()} - {LOCK}
-    return not names or (UNBORN in names and names <= {UNBORN, "config.toml", ".draft-config.toml", ".draft-run.json"})
+    """Or it holds only what a kill in `Run.create` leaves."""
+    names = {file.name.removeprefix(DRAFT) for file in path.iterdir()} - {LOCK}
+    return not names or (UNBORN in names and names <= {UNBORN, "config.toml", "run.json"})
 
 
 def free_place(out: str | None, name: str) -> Path:
     """For a new run: `out`, or else a new folder that is named for the environment or the data."""
-    require_free(path := Path(os.path.expanduser(out)) if out else fresh_path(name))
+    require_free(path := Path(os.path.expanduser(out)) if out else _fresh_path(name))
     return path
 
 
-def fresh_path(env: str) -> Path:
+def _fresh_path(env: str) -> Path:
     """A new place under runs/, named for the environment and the time."""
     stem = "remote" if "://" in env else (env.rpartition(":")[2] if ":" in env else Path(env).stem).strip("<>").lower()
     name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"

@@ -23,7 +23,7 @@ from drillyard.workflows.settings import settle
 
 def episodes(run: str | os.PathLike[str], **given: Any) -> Figures:
     """Figures of the episodes that match, with the first few in full. The keywords are the flags of `episodes`."""
-    options, folder = settle(EpisodesOptions, given), Run(Path(os.path.expanduser(run)))
+    options, folder = settle(EpisodesOptions, given), Run.named(run)
     if not (store := folder.stored(options.store)):
         raise InputError(f"{run} has no episodes here. They come from train and eval; a store elsewhere needs --store.")
     entries = _matching(store.entries(), options)

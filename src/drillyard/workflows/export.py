@@ -40,7 +40,7 @@ def files_in(folder: Path) -> dict[str, Path]:
 
 
 def finished_run(name: str | os.PathLike[str]) -> Run:
-    run = Run(Path(os.path.expanduser(name)))
+    run = Run.named(name)
     if run.verb not in ("train", "sft") or (run.path / MEMORY).exists():
         raise InputError(f"{name} trained no language model's weights, so there is nothing to take from it.")
     if not run.report():

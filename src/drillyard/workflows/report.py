@@ -37,7 +37,7 @@ def report(
     """Write the page, by default into a lone run's folder, and otherwise into the current one."""
     if not runs:
         raise InputError("Name one run folder, or several to compare.")
-    folders = [Run(Path(os.path.expanduser(run))) for run in runs]
+    folders = [Run.named(run) for run in runs]
     file = Path(os.path.expanduser(out)) if out else folders[0].path / PAGE if len(runs) == 1 else Path(PAGE)
     file = file / PAGE if file.is_dir() else file
     if file.exists() and not (file.parent / "run.json").exists() and MARK.encode() not in file.read_bytes()[:1000]:

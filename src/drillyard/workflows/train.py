@@ -13,7 +13,7 @@ from drillyard.learners.credit import Rule
 from drillyard.options import TrainOptions
 from drillyard.records import Episode, Row
 from drillyard.runs import config
-from drillyard.runs.folder import Run, free_place, model_source, run_behind, weights_source
+from drillyard.runs.folder import Run, free_place, model_source, weights_source
 from drillyard.runs.manner import Manner
 from drillyard.runs.store import lasting_url
 from drillyard.verdict.alerts import KINDS
@@ -55,8 +55,8 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
             _require_fit(network.chat, episode, options)
     more = {"notice": setting.arena.rules.notice} | ({"data": setting.rows.fingerprint} if setting.rows else {})
     run = team.led(lambda: Run.create(out, "train", {"env": recipe.name} | learner.settings(), more))
-    earlier, own = run_behind(options.model), setting.rows.splits["train"] if setting.rows else ()
-    team.led(lambda: run.save_taught({row.key for row in own} | (earlier.taught() if earlier else set())))
+    rows = setting.rows.splits["train"] if setting.rows else ()
+    team.led(lambda: run.save_taught((row.key for row in rows), options.model))
     with run.writing():
         return Trainer(run, setting, options, algorithm, learner).train()
 
@@ -79,7 +79,7 @@ def resume(
 
     The keywords give again what the run folder could not keep: a class or function with no file, a secret, an object.
     """
-    folder = team.led(lambda: Run(Path(os.path.expanduser(run))))
+    folder = team.led(lambda: Run.named(run))
     functions = {"player": player, "reward": reward, "solved": solved, "tool": tool}
     if folder.verb == "fit":
         raise InputError(f"{run} was made by fit, which needs your module and data. Call it again with resume=True.")

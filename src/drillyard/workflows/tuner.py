@@ -12,7 +12,7 @@ from drillyard.model.loading import load_chat, load_network, settings_of
 from drillyard.optimize.optimizer import Optimizer
 from drillyard.options import SftOptions
 from drillyard.runs.files import write_text
-from drillyard.runs.folder import Run, run_behind
+from drillyard.runs.folder import Run, taught_to
 from drillyard.runs.manner import Manner, common
 from drillyard.verdict.evaluation import Figures
 from drillyard.verdict.likelihood import Mark, change, summarize
@@ -42,8 +42,7 @@ class Tuner:
         firsts = (row.messages[0] if row.messages else {} for row in corpus.rows)
         system = common((first["content"] if first.get("role") == "system" else "" for first in firsts), "")
         self.manner = Manner(system, common((row.tools for row in corpus.rows), ()), thinking=options.thinking)
-        self._taught = team.led(lambda: earlier.taught() if (earlier := run_behind(options.model)) else set())
-        self.examples = Examples(corpus, self.chat, options, self._taught)
+        self.examples = Examples(corpus, self.chat, options, team.led(lambda: taught_to(options.model)))
         self.steps = steps_of(self.examples, options)[1]
 
     def preview(self) -> Figures:
@@ -69,7 +68,7 @@ class Tuner:
         """`settings` replace the saved ones, once the checkpoint has been found to agree with them."""
         network, options, test = self.network, self.options, self.examples.splits["test"]
         lesson, ledger = SftLesson(network, self.examples, options), Ledger(run, options, network.watch)
-        team.led(lambda: run.save_taught(self._taught | {row.key for row in self.examples.splits["train"]}))
+        team.led(lambda: run.save_taught((row.key for row in self.examples.splits["train"]), options.model))
         report = {"run": str(run.path)} | self.preview()
         with Terminal() as terminal:
             terminal.begin(run.path, options.model, network.describe(), ledger.step)
