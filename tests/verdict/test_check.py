@@ -71,6 +71,14 @@ def test_shared_tasks_are_a_warning():
     assert ("splits", "warn") in statuses(Plain) and ("splits", "pass") in statuses(Apart)
 
 
+@pytest.mark.parametrize(
+    ("rules", "status"), [({}, "warn"), ({"malformed_reward": -0.1}, "pass"), ({"malformed_reward": -0.2}, "pass")]
+)
+def test_it_warns_where_a_malformed_action_costs_less_than_a_wrong_one(rules, status):
+    costly = {"max_turns": 2, "pay": lambda self, action, solved: solved - 0.1}
+    assert ("malformed", status) in statuses(type("Costly", (Plain,), costly | rules))
+
+
 def test_it_says_whether_a_model_gets_a_signal(model):
     assert ("signal", "pass") in statuses(Plain, policy=model) and ("signal", "fail") in statuses(Flat, policy=model)
 

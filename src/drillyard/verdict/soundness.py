@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, median
 from typing import Literal, NamedTuple
 
 from drillyard.records import Episode, Group
@@ -87,6 +87,19 @@ def laziness(plays: Mapping[str, Sequence[Episode]], expert: Sequence[Episode], 
                 Finding("lazy", "warn", f"The strategy {name} solves nearly every task. Is `solved` too easy?")
             )
     return findings or [Finding("lazy", "pass", f"None of {len(plays)} lazy strategies earns as much as solving.")]
+
+
+def malformed_costs(lazy: Sequence[Episode], chance: Sequence[Episode]) -> list[Finding]:
+    """Whole episodes are compared, so that what running out of turns costs is counted. `chance` is random play."""
+    broken = [one.reward for one in played(lazy) if all(turn.malformed for turn in one.turns)]
+    tried = [one.reward for one in played(chance) if not (one.solved or any(turn.malformed for turn in one.turns))]
+    if not (broken and tried):
+        return []
+    breaking, trying = median(broken), median(tried)
+    message = f"An episode of malformed actions earns {breaking:.3g}, and one of well-formed wrong ones {trying:.3g}"
+    if breaking <= trying or math.isclose(breaking, trying, rel_tol=1e-6):
+        return [Finding("malformed", "pass", f"{message}.")]
+    return [Finding("malformed", "warn", f"{message}, so breaking the format pays. Lower `malformed_reward`.")]
 
 
 def signal(groups: Sequence[Group], knows_success: bool) -> Finding:

@@ -35,9 +35,8 @@ def check(env: EnvLike | None = None, policy: PolicyLike | None = None, **given:
         first = replace(setting, levels=setting.levels[:1])  # where the curriculum starts
         tasks = [task for task in first.tasks(options.tasks, "train", options.seed) for _ in range(GROUP)]
         episodes = _play(with_players(setting, options, model), tasks, player, scripts=not model)
-        findings.append(
-            soundness.signal(list(grouped(episodes, lambda one: one.task.key).values()), setting.knows_success)
-        )
+        groups = grouped(episodes, lambda episode: episode.task.key)
+        findings.append(soundness.signal(list(groups.values()), setting.knows_success))
     return {"ok": all(each.status != "fail" for each in findings), "checks": [each._asdict() for each in findings]}
 
 
@@ -63,6 +62,7 @@ def _without_model(setting: Setting, options: CheckOptions) -> Iterator[Finding]
     yield soundness.splits_differ(train, _play(setting, setting.tasks(count, "test", options.seed), steady))
     if expert:
         yield soundness.expert_solves(train, knows, setting.arena.rules.expert_success)
+    yield from soundness.malformed_costs([episode for own in plays.values() for episode in own], chance)
     for finding in soundness.laziness(plays | {"random": chance}, expert or _from_rows(setting, tasks), knows):
         if finding.status == "fail" and recipe.has_score and "random" in players.values():
             yield Finding("lazy", "warn", f"The judge answered at random, so this may not hold. {finding.message}")
