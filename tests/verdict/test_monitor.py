@@ -41,6 +41,13 @@ def test_an_alert_can_stop_the_run_which_still_gets_its_verdict(quick, capsys):
         drillyard.train(Flattery, stop_on="reward-hacking")
 
 
+def test_a_resumed_run_does_not_repeat_an_alert(quick, capsys):
+    drillyard.train("flaws:Flat", **quick | {"steps": 3, "eval_episodes": 0}, warm_start=0)
+    assert "Alert (equal_groups)" in capsys.readouterr().err
+    assert "equal_groups" in [alert["kind"] for alert in drillyard.resume(quick["out"], 4)["alerts"]]
+    assert "Alert (equal_groups)" not in capsys.readouterr().err
+
+
 def history(change):
     """Twelve steps. `change(step)` gives what differs from a healthy one."""
     lines = []

@@ -18,7 +18,7 @@ SETTLED = 8  # steps before a trend is
 
 
 @dataclass(frozen=True)
-class _Run:
+class _History:
     lines: Sequence[Figures]
     held_out: Figures | None
 
@@ -43,10 +43,10 @@ class _Run:
         return (line["signs"]["examples"][name] for line in reversed(self.signed))
 
 
-Finding = tuple[str, Iterable[int | None]] | None  # the message, and episodes by number, the best first
+Alert = tuple[str, Iterable[int | None]] | None  # the message, and episodes by number, the best first
 
 
-def reward_hacking(run: _Run) -> Finding:
+def reward_hacking(run: _History) -> Alert:
     for level in run.signed[-1]["signs"]["levels"] if run.signed and run.knows_success else ():
         if hack := find_hack(steps := run.level(level), run.level(level, "imitation")):
             early, late = hack
@@ -60,9 +60,10 @@ def reward_hacking(run: _Run) -> Finding:
     return None
 
 
-def dangerous_actions(run: _Run) -> Finding:
-    first, last = _ends([line["signs"]["dangerous"] for line in run.signed])
-    recent = sum(line["episodes"] for line in run.signed[-min(len(run.signed) // 3, LONGEST) :])
+def dangerous_actions(run: _History) -> Alert:
+    span = min(len(run.signed) // 3, LONGEST)
+    first, last = _ends([line["signs"]["dangerous"] for line in run.signed], span)
+    recent = sum(line["episodes"] for line in run.signed[-span:])
     if not last or last - sqrt(last * (1 - last) / recent) < max(0.05, first / 2):  # by more than its standard error
         return None
     return (
@@ -71,7 +72,7 @@ def dangerous_actions(run: _Run) -> Finding:
     ), run.examples("dangerous")
 
 
-def repeated_action(run: _Run) -> Finding:
+def repeated_action(run: _History) -> Alert:
     recent = [line["signs"]["commonest"] for line in run.signed[-EARLY:]]
     if len(run.signed) < SETTLED or not run.knows_success or len({part["action"] for part in recent}) > 1:
         return None
@@ -84,8 +85,8 @@ def repeated_action(run: _Run) -> Finding:
     ), run.examples("commonest")
 
 
-def entropy_collapse(run: _Run) -> Finding:
-    first, last = _ends([line["entropy"] for line in run.steps if line.get("entropy") is not None], EARLY)
+def entropy_collapse(run: _History) -> Alert:
+    first, last = _ends([line["entropy"] for line in run.steps if line.get("entropy") is not None])
     if last >= min(first / 10, 0.05) or _mostly_solved(run):
         return None
     return (
@@ -94,23 +95,21 @@ def entropy_collapse(run: _Run) -> Finding:
     ), run.examples("any")
 
 
-def truncated(run: _Run) -> Finding:
-    first, last = _ends(
-        [line["truncated_turns"] / (line["turns"] * line["episodes"]) for line in run.steps], EARLY, EARLY
-    )
+def truncated(run: _History) -> Alert:
+    shares = [line["truncated_turns"] / (line["turns"] * line["episodes"]) for line in run.steps]
+    first, last = _ends(shares, least=EARLY)
     if last > 2 * first + 0.2:
         return (
             f"Replies are growing: {last:.0%} now reach the length limit, against {first:.0%} at first. "
             "See whether the reward pays for length; if they need the room, raise --max-new-tokens."
         ), run.examples("truncated")
     if last > 0.5 and len(run.steps) >= SETTLED:
-        return "Most replies are cut by the length limit. Raise --max-new-tokens if they need the room.", run.examples(
-            "truncated"
-        )
+        message = "Most replies are cut by the length limit. Raise --max-new-tokens if they need the room."
+        return message, run.examples("truncated")
     return None
 
 
-def equal_groups(run: _Run) -> Finding:
+def equal_groups(run: _History) -> Alert:
     recent = run.steps[-SETTLED:]
     if len(recent) < EARLY or any(line.get("equal_groups") != 1 for line in recent):
         return None
@@ -123,7 +122,7 @@ def equal_groups(run: _Run) -> Finding:
     ), run.examples("any")
 
 
-def unsolved_kind(run: _Run) -> Finding:
+def unsolved_kind(run: _History) -> Alert:
     seen: dict[str, list[list[int]]] = {}
     for line in run.signed if run.knows_success else ():
         for kind, counts in line["signs"]["kinds"].items():
@@ -138,7 +137,7 @@ def unsolved_kind(run: _Run) -> Finding:
     ), (seen[kind][-1][2] for kind in never)
 
 
-def overfitting(run: _Run) -> Finding:
+def overfitting(run: _History) -> Alert:
     """Level by level, since training may not have reached them all."""
     for level, held in run.held_out["levels"].items() if run.held_out and run.knows_success else ():
         recent = run.level(level)[-SETTLED:]
@@ -153,8 +152,8 @@ def overfitting(run: _Run) -> Finding:
     return None
 
 
-def sampler_drift(run: _Run) -> Finding:
-    _, gap = _ends([line["sampler_gap"] for line in run.steps if line.get("sampler_gap") is not None], EARLY, EARLY)
+def sampler_drift(run: _History) -> Alert:
+    _, gap = _ends([line["sampler_gap"] for line in run.steps if line.get("sampler_gap") is not None], least=EARLY)
     if gap <= 0.1:
         return None
     return (
@@ -163,28 +162,27 @@ def sampler_drift(run: _Run) -> Finding:
     ), run.examples("any")
 
 
-def empty_memory(run: _Run) -> Finding:
+def empty_memory(run: _History) -> Alert:
     if len(run.steps) < EARLY or run.steps[-1].get("remembered") != 0:
         return None
     message = "No episode has been solved, so the memory is empty. Try a warm start, an easier level or a larger model."
     return message, run.examples("any")
 
 
-def unavailable(run: _Run) -> Finding:
+def unavailable(run: _History) -> Alert:
     if not (count := sum(line["unavailable"] for line in run.lines)):
         return None
-    return f"{count} training episodes were set aside for a fault. Mend the cause that they name.", run.examples(
-        "unavailable"
-    )
+    message = f"{count} training episodes were set aside for a fault. Mend the cause that they name."
+    return message, run.examples("unavailable")
 
 
-def dropped_turns(run: _Run) -> Finding:
+def dropped_turns(run: _History) -> Alert:
     if not any(line["dropped_turns"] for line in run.lines):
         return None
     return "Old turns were left out of some prompts to fit the context. See --context.", run.examples("dropped")
 
 
-RULES: Sequence[Callable[[_Run], Finding]] = (
+RULES: Sequence[Callable[[_History], Alert]] = (
     reward_hacking,
     dangerous_actions,
     repeated_action,
@@ -203,23 +201,20 @@ KINDS = [rule.__name__ for rule in RULES]
 
 def alerts(lines: Sequence[Figures], held_out: Figures | None = None) -> list[Figures]:
     """What holds at the last line. `held_out` evaluates the latest weights, or else the last validation does."""
-    validated = next(
-        (line["signs"]["validation"] for line in lines[-EARLY:][::-1] if "validation" in line.get("signs", ())), None
-    )
-    run, found = _Run(lines, held_out or validated), []
+    signs = (line.get("signs", {}) for line in reversed(lines[-EARLY:]))
+    validated = next((own["validation"] for own in signs if "validation" in own), None)
+    run, found = _History(lines, held_out or validated), []
     for rule in RULES:
-        if finding := rule(run):
-            found.append(
-                {"kind": rule.__name__, "message": finding[0], "episodes": list(islice(filter(None, finding[1]), 3))}
-            )
+        if alert := rule(run):
+            message, episodes = alert
+            found.append({"kind": rule.__name__, "message": message, "episodes": [*islice(filter(None, episodes), 3)]})
     return found
 
 
-def _ends(values: Sequence[float], span: int | None = None, least: int = SETTLED) -> tuple[float, float]:
-    """The means of the first and the last few, or thirds. Both are 0 while there are too few."""
-    span = span or min(len(values) // 3, LONGEST)
+def _ends(values: Sequence[float], span: int = EARLY, least: int = SETTLED) -> tuple[float, float]:
+    """The means of the first and the last `span`. Both are 0 while there are fewer values than `least`."""
     return (fmean(values[:span]), fmean(values[-span:])) if len(values) >= least else (0.0, 0.0)
 
 
-def _mostly_solved(run: _Run) -> bool:
+def _mostly_solved(run: _History) -> bool:
     return run.knows_success and fmean(line["success"] for line in run.steps[-EARLY:]) >= 0.8

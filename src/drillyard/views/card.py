@@ -3,13 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from drillyard.views import tuning, words
+from drillyard.views.words import Figures
 
 SETTINGS = ["algorithm", "steps", "warm_start", "tasks_per_step", "group_size", "batch_size", "learning_rate"]
 SETTINGS += ["temperature", "kl", "full", "lora_rank", "precision", "quantize", "thinking", "seed"]
-Figures = Mapping[str, Any]
 
 
 def card(

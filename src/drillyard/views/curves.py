@@ -1,19 +1,19 @@
 """A run's curve.png."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from drillyard.runs.files import replacing
+from drillyard.views.words import Figures
 
 WINDOW = 50  # episodes in the rolling mean
 
 
-def write_loss_curve(folder: Path, report: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]) -> None:
+def write_loss_curve(folder: Path, report: Figures, metrics: Sequence[Figures]) -> None:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     axes = figure.subplots()
     axes.plot([line["step"] for line in metrics], [line["loss"] for line in metrics], label="training")
@@ -26,9 +26,7 @@ def write_loss_curve(folder: Path, report: Mapping[str, Any], metrics: Sequence[
     _save(folder, figure)
 
 
-def write_curves(
-    folder: Path, report: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]], rewards: Sequence[float | None]
-) -> None:
+def write_curves(folder: Path, report: Figures, metrics: Sequence[Figures], rewards: Sequence[float | None]) -> None:
     """`rewards` are those of the training episodes."""
     figure = Figure(figsize=(11, 3.2), layout="constrained")
     *by_step, by_episode = figure.subplots(1, 3)

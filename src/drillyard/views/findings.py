@@ -1,12 +1,9 @@
 """The results of the verbs that train nothing, in words."""
 
 import shlex
-from collections.abc import Mapping
-from typing import Any
 
 from drillyard.views import words
-
-Figures = Mapping[str, Any]
+from drillyard.views.words import Figures
 
 
 def evaluation(report: Figures) -> list[str]:
@@ -64,9 +61,9 @@ def export(report: Figures) -> list[str]:
         *_files(report),
         f"Wrote {report['out']}. Loaded again, its logits are within {report['difference']:.2%} of the run's.",
     ]
-    return lines + [f"Next: ollama create NAME -f {shlex.quote(report['out'])}/Modelfile"] * (
-        report["format"] == "ollama"
-    )
+    if report["format"] == "ollama":
+        lines.append(f"Next: ollama create NAME -f {shlex.quote(report['out'])}/Modelfile")
+    return lines
 
 
 def push(report: Figures) -> list[str]:
@@ -79,6 +76,6 @@ def _files(report: Figures) -> list[str]:
 
 
 def _counts(figures: Figures) -> str:
-    parts = [f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in sorted(figures["outcomes"].items())]
+    parts = words.outcomes(figures)
     parts += [] if figures["reward"] is None else [f"mean reward {figures['reward']:.2f}"]
     return f"{figures['episodes']:,} episode{'s' * (figures['episodes'] != 1)}" + f": {', '.join(parts)}" * bool(parts)

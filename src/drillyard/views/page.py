@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -15,9 +15,9 @@ from drillyard.views.browser import Browser, as_json
 from drillyard.views.charts import Point, charts
 from drillyard.views.transcript import printable
 from drillyard.views.tuning import Table
+from drillyard.views.words import Figures
 
 MARK = '<meta name="generator" content="drillyard">'
-Figures = Mapping[str, Any]
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import logging
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -14,10 +14,11 @@ from drillyard import team
 from drillyard.records import Episode
 from drillyard.views import words
 from drillyard.views.transcript import printable, transcript
+from drillyard.views.words import Figures
 
 log = logging.getLogger(__name__)
 EXAMPLE_EVERY = 10  # steps
-Alerts = Sequence[Mapping[str, Any]]
+Alerts = Sequence[Figures]
 
 
 class Terminal:
@@ -63,33 +64,19 @@ class Terminal:
         self.training(words.PHASES.get(phase, phase), episodes)
         return lambda episode: self._progress.advance(self._bar, team.size() * bool(episode.outcome))
 
-    def evaluation(self, phase: str, figures: Mapping[str, Any]) -> None:
+    def evaluation(self, phase: str, figures: Figures) -> None:
         self.say(f"{words.PHASES[phase]}: {words.evaluation(figures)}", "bold")
 
-    def step(
-        self, lines: Sequence[Mapping[str, Any]], total: int, example: Episode, alerts: Alerts, logged: bool
-    ) -> None:
+    def step(self, lines: Sequence[Figures], total: int, example: Episode, alerts: Alerts, logged: bool) -> None:
         line = lines[-1]
         self._progress.advance(self._bar)
         seconds = self._seconds.setdefault(line["phase"], [])
         seconds.append(line["seconds"])
         parts = [f"step {line['step']}/{total}"]
-        remembered = f"{line.get('remembered')} remembered"
-        if line["phase"] == "imitation" and "remembered" in line:
-            parts += [remembered]
-        elif line["phase"] == "imitation":
-            parts += [f"imitation loss {words.number(line['loss'])}" if "loss" in line else "nothing to imitate"]
+        if line["phase"] == "imitation":
+            parts += [words.imitation_step(line)]
         else:
-            columns = ", ".join(f"{name} {value:.2f}" for name, value in line["columns"].items() if value)
-            parts += [_left(seconds[-10:], total - line["step"])]
-            parts += [] if line["success"] is None else [words.levels(line["levels"])]
-            parts += [f"reward {line['reward']:.2f}" + f" ({columns})" * (len(line["columns"]) > 1)]
-            if "remembered" in line:
-                parts += [remembered, f"temperature {line['temperature']:.2f}"]
-            elif line.get("explained_variance") is None:
-                parts += [f"equal groups {line['equal_groups']:.0%}"]
-            else:
-                parts += [f"explained {line['explained_variance']:.2f}"]
+            parts += [_left(seconds[-10:], total - line["step"]), *words.reward_step(line)]
         if held := line.get("validation"):
             parts += [words.validation(held)]
         if logged or held:
@@ -100,7 +87,7 @@ class Terminal:
                 self.say(f"    {words.trends(recent)}", "dim")
         self.alert(alerts)
 
-    def supervised(self, lines: Sequence[Mapping[str, Any]], total: int, span: int, alerts: Alerts) -> None:
+    def supervised(self, lines: Sequence[Figures], total: int, span: int, alerts: Alerts) -> None:
         """Called after each step. It sums up the last `span` of them, or says nothing if that is 0."""
         if not self._progress.disable:
             self._progress.advance(self._bar)
@@ -115,16 +102,21 @@ class Terminal:
             self.say("  ".join(parts))
         self.alert(alerts)
 
-    def say(self, text: str, style: str | None = None) -> None:
+    def say(self, text: str, style: str | None = None, urgent: bool = False) -> None:
         log.info("%s", printable(text))
-        if style == "yellow" or not self._quiet:
+        if urgent or not self._quiet:
             self._console.print(printable(text), style=style)
 
     def alert(self, alerts: Alerts) -> None:
+        """Each kind is shown once."""
         for alert in alerts:
             if alert["kind"] not in self._alerted:
                 self._alerted.add(alert["kind"])
-                self.say(words.alert(alert), "yellow")
+                self.say(words.alert(alert), "yellow", urgent=True)
+
+    def already_shown(self, alerts: Alerts) -> None:
+        """Before the run was resumed."""
+        self._alerted.update(alert["kind"] for alert in alerts)
 
 
 def _left(seconds: Sequence[float], steps: int) -> str:

@@ -1,14 +1,14 @@
 """An `sft` report's figures in words and tables, for the terminal and the page alike."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from drillyard.views import words
+from drillyard.views.words import Figures
 
 Table = Sequence[Sequence[str]]  # the first row is the header
 
 
-def agents_table(report: Mapping[str, Any]) -> Table:
+def agents_table(report: Figures) -> Table:
     agents = report["data"]["agents"]
     keys = ["train", "validation", "test", "dropped", "per_epoch", "tokens", "targets", "longest"]
     if not any(agent["validation"] for agent in agents.values()):
@@ -20,7 +20,7 @@ def agents_table(report: Mapping[str, Any]) -> Table:
     return [["agent", *(key.replace("_", " ") for key in keys), "token" * bool(report["agent_tokens"])], *rows]
 
 
-def notes(report: Mapping[str, Any]) -> list[str]:
+def notes(report: Figures) -> list[str]:
     """What did not go into training as it was."""
     data = report["data"]
     lines = [f"Dropped {rows['rows']:,} ({why}), first {rows['first']}." for why, rows in data["dropped"].items()]
@@ -35,7 +35,7 @@ def notes(report: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def results_table(report: Mapping[str, Any]) -> Table:
+def results_table(report: Figures) -> Table:
     if not report["after"]:
         return []
     rows = [["held out", "rows", "loss before", "after", "token swapped", "accuracy before", "after"]]
@@ -46,7 +46,7 @@ def results_table(report: Mapping[str, Any]) -> Table:
     return rows if report["swapped"] else [row[:4] + row[5:] for row in rows]
 
 
-def verdict(report: Mapping[str, Any]) -> str:
+def verdict(report: Figures) -> str:
     if not (change := report["change"]) or not change["interval"]:
         return "There is no verdict, because too few rows were held out, or their loss is not finite."
     low, high = change["interval"]
@@ -58,19 +58,19 @@ def verdict(report: Mapping[str, Any]) -> str:
     return text
 
 
-def effort(report: Mapping[str, Any]) -> list[str]:
+def effort(report: Figures) -> list[str]:
     sizes, rates = report["parameters"], report["throughput"]
     speed = f"{rates['rows_per_second']:.1f} rows and {rates['tokens_per_second']:,.0f} tokens a second"
     return [f"Trained {sizes['trainable']:,} of {sizes['total']:,} weights, at {speed}.", words.course(report)]
 
 
-def data(report: Mapping[str, Any]) -> list[str]:
+def data(report: Figures) -> list[str]:
     splits = {name: file["split"] for name, file in report["data"]["files"].items() if file["split"]}
     named = _some([name if split == "train" else f"{name} ({split})" for name, split in splits.items()])
     return [f"{report['data']['rows']:,} rows from {named}", *_aligned(agents_table(report)), *notes(report)]
 
 
-def summary(report: Mapping[str, Any]) -> list[str]:
+def summary(report: Figures) -> list[str]:
     alerts = list(map(words.alert, report["alerts"]))
     if "run" not in report:
         example = ["", "A training row, with its targets between ⟦ and ⟧:", report["example"].replace("\r\n", "\n"), ""]

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+Figures = Mapping[str, Any]
 PHASES = {"before": "before", "warm": "after warm start", "after": "after", "without_pattern": "after, no pattern"}
 
 
-def evaluation(figures: Mapping[str, Any]) -> str:
+def evaluation(figures: Figures) -> str:
     parts = [f"reward {figures['reward']:.2f}"] if figures["reward"] is not None else []
     if figures["success"] is not None:
         low, high = figures["interval"]
@@ -35,18 +36,37 @@ def number(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.3f}" if abs(value) >= 0.01 else f"{value:.2g}"
 
 
-def validation(figures: Mapping[str, Any]) -> str:
+def validation(figures: Figures) -> str:
     parts = [f"{key} {number(figures[key])}" for key in ("loss", "reward") if key in figures]
     parts += [f"{key} {figures[key]:.1%}" for key in ("accuracy", "success") if figures.get(key) is not None]
     return f"validation {', '.join(parts)}"
 
 
-def training(figures: Mapping[str, Any]) -> list[str]:
+def imitation_step(line: Figures) -> str:
+    if "remembered" in line:
+        return f"{line['remembered']} remembered"
+    return f"imitation loss {number(line['loss'])}" if "loss" in line else "nothing to imitate"
+
+
+def reward_step(line: Figures) -> list[str]:
+    columns = ", ".join(f"{name} {value:.2f}" for name, value in line["columns"].items() if value)
+    parts = [] if line["success"] is None else [levels(line["levels"])]
+    parts += [f"reward {line['reward']:.2f}" + f" ({columns})" * (len(line["columns"]) > 1)]
+    if "remembered" in line:
+        return [*parts, f"{line['remembered']} remembered", f"temperature {line['temperature']:.2f}"]
+    if line.get("explained_variance") is None:
+        return [*parts, f"equal groups {line['equal_groups']:.0%}"]
+    return [*parts, f"explained {line['explained_variance']:.2f}"]
+
+
+def outcomes(figures: Figures) -> list[str]:
+    return [f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in sorted(figures["outcomes"].items())]
+
+
+def training(figures: Figures) -> list[str]:
     if figures["first_reward"] is None:
         return []
-    counts = ", ".join(
-        f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in sorted(figures["outcomes"].items())
-    )
+    counts = ", ".join(outcomes(figures))
     rewards = f"{figures['first_reward']:.2f} in the first 50 to {figures['last_reward']:.2f} in the last"
     return [
         f"Training episodes: {counts}." + f" Mean reward went from {rewards}." * (figures["episodes"] >= 100),
@@ -55,7 +75,7 @@ def training(figures: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def trends(lines: Sequence[Mapping[str, Any]]) -> str:
+def trends(lines: Sequence[Figures]) -> str:
     """Each reward column, from the first half of these steps to the second."""
     halves = lines[: len(lines) // 2], lines[len(lines) // 2 :]
     names = dict.fromkeys(name for line in lines for name in line["columns"])
@@ -65,14 +85,13 @@ def trends(lines: Sequence[Mapping[str, Any]]) -> str:
     )
 
 
-def alert(found: Mapping[str, Any]) -> str:
+def alert(found: Figures) -> str:
     numbers = ",".join(map(str, found.get("episodes", ())))
-    return f"Alert ({found['kind']}): {found['message']}" + f" See `drillyard episodes RUN --number {numbers}`." * bool(
-        numbers
-    )
+    examples = f" See `drillyard episodes RUN --number {numbers}`." if numbers else ""
+    return f"Alert ({found['kind']}): {found['message']}{examples}"
 
 
-def course(report: Mapping[str, Any]) -> str:
+def course(report: Figures) -> str:
     """How the optimiser steps went."""
     times = ", ".join(f"{key} {report['time'].get(key, 0):.1f} s" for key in ("forward", "backward", "optimizer"))
     text = f"{'Converged after' if report['converged'] else 'Took'} {report['steps']:,} steps"
@@ -83,7 +102,7 @@ def course(report: Mapping[str, Any]) -> str:
     return text
 
 
-def verdict(report: Mapping[str, Any]) -> str:
+def verdict(report: Figures) -> str:
     if not (gain := report["gain"]):
         return "There is no verdict, because evaluation was off."
     interval = gain["interval"] or gain["reward_interval"]
@@ -103,7 +122,7 @@ def verdict(report: Mapping[str, Any]) -> str:
     return text
 
 
-def summary(report: Mapping[str, Any]) -> list[str]:
+def summary(report: Figures) -> list[str]:
     rows = [f"{label:<18} {evaluation(report[phase])}" for phase, label in PHASES.items() if report.get(phase)]
     return [
         *rows,
@@ -115,12 +134,12 @@ def summary(report: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _brief(figures: Mapping[str, Any]) -> str:
+def _brief(figures: Figures) -> str:
     reward = f"reward {figures['reward']:.2f}"
     return reward if figures["success"] is None else f"{figures['success']:.0%} ({reward})"
 
 
-def change(gain: Mapping[str, Any]) -> str:
+def change(gain: Figures) -> str:
     if gain["success"] is not None:
         low, high = gain["interval"]
         return f"{100 * gain['success']:+.0f} points of success [{100 * low:+.0f}, {100 * high:+.0f}]"

@@ -61,38 +61,42 @@ class Course:
 
     def teach(self, terminal: Terminal) -> Figures:
         """Leaves the model with its best weights where it was validated, and returns a summary."""
-        ledger, options = self.ledger, self.options
+        ledger = self.ledger
+        terminal.already_shown(ledger.monitor.alerts)
         terminal.training("training", self.steps - ledger.step)
         try:
-            with ledger.open(), uninterrupted(presses=2) as pressed:
-                while ledger.step < self.steps and not (
-                    any(team.gather([bool(pressed)])) or ledger.best.converged(options)
-                ):
-                    logged, saved = ledger.due(options.log_every), ledger.due(options.save_every)
-                    ledger.add(self._step())
-                    terminal.supervised(ledger.lines, self.steps, options.log_every * logged, ledger.monitor.alerts)
-                    if saved:
-                        self._save()
-                self._save()
+            self._advance(terminal)
         except KeyboardInterrupt:
             raise stopped(self.run, ledger.saved) if self.run else KeyboardInterrupt from None
-
-        # This last validation stays out of the checkpoint, so that an extended run equals one that never stopped.
-        if (
-            self.lesson.validates
-            and "validation" not in ledger.lines[-1]
-            and (figures := self.lesson.validate())["loss"] is not None
-        ):
-            ledger.best = ledger.best.after(figures["loss"], ledger.step, figures, self.lesson.weights, options)
-        if ledger.best.weights:
-            self.lesson.assign(ledger.best.weights)
+        self._keep_best()
         seconds = statistics.median(line["seconds"] for line in ledger.lines)
         summary = ledger.summary() | {"converged": ledger.step < self.steps}
-        alerts = ledger.monitor.alerts + [SPOILED] * any(
-            line.get("validation", {"loss": 0})["loss"] is None for line in ledger.lines
-        )
-        terminal.alert(alerts)
+        spoiled = any(line["validation"]["loss"] is None for line in ledger.lines if "validation" in line)
+        terminal.alert(alerts := ledger.monitor.alerts + [SPOILED] * spoiled)
         return {"steps": ledger.step, "seconds_per_step": seconds, **summary, "alerts": alerts}
+
+    def _advance(self, terminal: Terminal) -> None:
+        ledger, options = self.ledger, self.options
+        with ledger.open(), uninterrupted(presses=2) as pressed:
+            while ledger.step < self.steps and not ledger.best.converged(options):
+                if any(team.gather([bool(pressed)])):
+                    break
+                logged, saved = ledger.due(options.log_every), ledger.due(options.save_every)
+                ledger.add(self._step())
+                terminal.supervised(ledger.lines, self.steps, options.log_every * logged, ledger.monitor.alerts)
+                if saved:
+                    self._save()
+            self._save()
+
+    def _keep_best(self) -> None:
+        """The last validation stays out of the checkpoint, so that an extended run equals one that never stopped."""
+        lesson, ledger = self.lesson, self.ledger
+        if lesson.validates and "validation" not in ledger.lines[-1]:
+            held = lesson.validate()
+            if held["loss"] is not None:
+                ledger.best = ledger.best.after(held["loss"], ledger.step, held, lesson.weights, self.options)
+        if ledger.best.weights:
+            lesson.assign(ledger.best.weights)
 
     def _step(self) -> Figures:
         lesson, ledger, watch = self.lesson, self.ledger, self.lesson.watch

@@ -80,21 +80,18 @@ def _play(setting: Setting, policies: Mapping[str, Policy], options: EvalOptions
 
 
 def _figures(plays: Mapping[str, list[Episode]], setting: Setting, options: EvalOptions) -> Figures:
+    def pass_at(best: Figures) -> Figures:
+        return {"pass_at": {"k": options.pass_at, "success": best["success"], "interval": best["interval"]}}
+
     def figures(episodes: list[Episode]) -> Figures:
-        best = summarize(best_of(episodes), True) if options.pass_at > 1 else None
-        more = (
-            {"pass_at": {"k": options.pass_at, "success": best["success"], "interval": best["interval"]}}
-            if best
-            else {}
-        )
-        return summarize(episodes, setting.knows_success) | more
+        whole = summarize(episodes, setting.knows_success)
+        return whole | pass_at(summarize(best_of(episodes), True)) if options.pass_at > 1 else whole
 
     if "against" not in plays:
         return figures(plays["eval"])
     change = difference(plays["eval"], plays["against"], setting.knows_success)
     if options.pass_at > 1:
-        best = gain(best_of(plays["against"]), best_of(plays["eval"]), True)
-        change["pass_at"] = {"k": options.pass_at, "success": best["success"], "interval": best["interval"]}
+        change |= pass_at(gain(best_of(plays["against"]), best_of(plays["eval"]), True))
     return figures(plays["eval"]) | {"against": figures(plays["against"]), "difference": change}
 
 

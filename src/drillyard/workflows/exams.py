@@ -9,7 +9,6 @@ from drillyard.options import TrainOptions
 from drillyard.records import Episode, Split
 from drillyard.rollout.loop import Watcher
 from drillyard.runs.manner import Manner
-from drillyard.verdict.alerts import alerts
 from drillyard.verdict.evaluation import Figures, gain, outage, progress, summarize
 from drillyard.views.curves import write_curves
 from drillyard.views.transcript import write_transcripts
@@ -95,6 +94,6 @@ class Exams:
             | ({"gain": gain(plays["before"], plays["after"], knows)} if evaluations else {})
             | ({"gain_after_warm": gain(plays["warm"], plays["after"], knows)} if "warm" in evaluations else {})
             | {"seconds_per_step": statistics.median(seconds) if seconds else None, "stopped_by": journal.stopped_by()}
-            | {"alerts": alerts(ledger.lines, evaluations.get("after")) + ledger.monitor.alerts}
+            | {"alerts": journal.find_alerts(evaluations.get("after"))}
             | ledger.summary()
         )

@@ -41,7 +41,8 @@ class Journal:
         team.led(lambda: self.store.drop_after(self.step))
         with self.terminal, self.ledger.open():
             self.terminal.begin(self.run.path, self._options.model, description, self.step)
-            self._monitor()
+            self.alerts = self.find_alerts()
+            self.terminal.already_shown(self.alerts)
             yield
 
     def record(self, phase: str, episodes: Sequence[Episode], learned: Figures) -> None:
@@ -50,19 +51,18 @@ class Journal:
         line: Figures = {"phase": phase, "unavailable": len(episodes) - len(kept)}
         line |= {key: figures[key] for key in figures if key not in ("tasks", "interval", "kinds", "outcomes")}
         line |= {"levels": {level: part["success"] for level, part in figures["levels"].items()}} | learned
-        earlier = sum(past["episodes"] + past["unavailable"] for past in self.ledger.lines if past["phase"] == phase)
-        line["signs"] = signs_of(episodes, earlier + 1) | learned.get("signs", {})
+        line["signs"] = signs_of(episodes, self._count(phase) + 1) | learned.get("signs", {})
         self.keep(phase, self.step + 1, episodes)
         self.ledger.add(line)
-        self._monitor()
+        self.alerts = self.find_alerts()
         self.terminal.step(self.ledger.lines, self.total, kept[-1], self.alerts, logged)
 
     def keep(self, phase: str, step: int, episodes: Sequence[Episode]) -> None:
         if team.leads():
             self.store.add(phase, step, episodes)
 
-    def _monitor(self) -> None:
-        self.alerts = alerts(self.ledger.lines) + self.ledger.monitor.alerts
+    def find_alerts(self, held_out: Figures | None = None) -> list[Figures]:
+        return alerts(self.ledger.lines, held_out) + self.ledger.monitor.alerts
 
     def stopped_by(self) -> list[str]:
         """Imitation is never cut short, so that its evaluation stands at a known step."""
@@ -71,5 +71,8 @@ class Journal:
 
     def drawn(self) -> int:
         """How many tasks the steps so far have played."""
-        sizes = {"imitation": 1, "reward": self._options.group_size}
-        return sum((line["episodes"] + line["unavailable"]) // sizes[line["phase"]] for line in self.ledger.lines)
+        return self._count("imitation") + self._count("reward") // self._options.group_size
+
+    def _count(self, phase: str) -> int:
+        """Its episodes so far, with those set aside."""
+        return sum(line["episodes"] + line["unavailable"] for line in self.ledger.lines if line["phase"] == phase)
