@@ -15,49 +15,12 @@ from drillyard.errors import DrillyardError
 from drillyard.options import ServeOptions
 from drillyard.rollout.loop import Arena
 from drillyard.server.arena import PlainArena
+from drillyard.server.client import Client
 from drillyard.server.messages import Act, Observed, Refusal, Reset, State, checked, parsed
-from drillyard.server.session import Session
-
-
-class Client:
-    """It has at most one episode."""
-
-    def __init__(self, arena: Arena, levels: Sequence[int]) -> None:
-        self._arena, self._levels = arena, list(levels)
-        self._session: Session | None = None
-
-    async def reset(self, data: object) -> dict[str, Any]:
-        task = checked(Reset, data).task(self._levels)
-        await self.close()
-        self._session = Session(self._arena, task)
-        await self._session.advance()
-        return self._session.result()
-
-    async def step(self, data: object) -> dict[str, Any]:
-        action = data if isinstance(data, str) else checked(Act, data).text
-        if not self._session or self._session.episode.outcome:
-            raise Refusal("SESSION_ERROR", "No episode is under way. Send a reset first.")
-        await self._session.advance(action)
-        return self._session.result()
-
-    async def answer(self, message: dict[str, Any]) -> dict[str, Any]:
-        kind, session = message.get("type"), self._session
-        if kind == "state":
-            state = State(episode_id=session.id, step_count=len(session.episode.turns)) if session else State()
-            return {"type": "state", "data": state.model_dump()}
-        if kind not in ("reset", "step"):
-            raise Refusal("UNKNOWN_TYPE", "A message's type is reset, step, state or close.")
-        data = await (self.reset if kind == "reset" else self.step)(message.get("data") or {})
-        return {"type": "observation", "data": data}
-
-    async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-        self._session = None
 
 
 def make_app(arena: Arena, levels: Sequence[int], options: ServeOptions) -> FastAPI:
-    app, clients, rules = FastAPI(openapi_url=None), set[Client](), arena.rules
+    app, clients = FastAPI(openapi_url=None), set[Client]()
     env = arena.recipe.make() if issubclass(arena.recipe.cls, Code) else None
     plain = PlainArena(env, options.idle_timeout) if isinstance(env, Code) else None
 
@@ -97,7 +60,7 @@ def make_app(arena: Arena, levels: Sequence[int], options: ServeOptions) -> Fast
         data = await read(request)
         with _reported():
             if plain:
-                return _json(await asyncio.to_thread(plain.reset, checked(Reset, data).task(list(levels))))
+                return _json(await asyncio.to_thread(plain.reset, checked(Reset, data).task(levels)))
             async with seated() as client:
                 return _json(await client.reset(data))
 
@@ -112,16 +75,7 @@ def make_app(arena: Arena, levels: Sequence[int], options: ServeOptions) -> Fast
                 await client.reset(data)
                 return _json(await client.step(action))
 
-    facts = {"levels": list(levels), "knows_success": rules.knows_success}
-    defaults = {"parallel": min(options.max_episodes, options.parallel), "max_new_tokens": options.max_new_tokens}
-    shapes: dict[str, type[BaseModel]] = {"action": Act, "observation": Observed, "state": State}
-    pages: dict[str, Any] = {
-        "health": {"status": "healthy"},
-        "state": State().model_dump(),
-        "schema": {name: shape.model_json_schema() for name, shape in shapes.items()}
-        | {"drillyard": facts | {"defaults": defaults}},
-        "metadata": {"name": arena.recipe.cls.__name__, "description": rules.system},
-    }
+    pages = _pages(arena, levels, options)
 
     @app.get("/{name}")
     async def page(name: str) -> Response:
@@ -137,6 +91,19 @@ def make_app(arena: Arena, levels: Sequence[int], options: ServeOptions) -> Fast
         return _json({"message": "The request was not finished."}, 408)
 
     return app
+
+
+def _pages(arena: Arena, levels: Sequence[int], options: ServeOptions) -> dict[str, Any]:
+    """What GET gives, by name."""
+    defaults = {"parallel": min(options.max_episodes, options.parallel), "max_new_tokens": options.max_new_tokens}
+    facts = {"levels": list(levels), "knows_success": arena.rules.knows_success, "defaults": defaults}
+    shapes: dict[str, type[BaseModel]] = {"action": Act, "observation": Observed, "state": State}
+    return {
+        "health": {"status": "healthy"},
+        "state": State().model_dump(),
+        "schema": {name: shape.model_json_schema() for name, shape in shapes.items()} | {"drillyard": facts},
+        "metadata": {"name": arena.recipe.cls.__name__, "description": arena.rules.system},
+    }
 
 
 async def _converse(connection: WebSocket, client: Client, idle_timeout: float) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
@@ -27,9 +28,9 @@ class Reset(BaseModel):
     level: int | None = None
     task_id: str | None = Field(None, max_length=1000)
 
-    def task(self, levels: list[int]) -> Task:
+    def task(self, levels: Sequence[int]) -> Task:
         if self.level is not None and self.level not in levels:
-            raise Refusal("VALIDATION_ERROR", f"There is no level {self.level} here. Choose from {levels}.")
+            raise Refusal("VALIDATION_ERROR", f"There is no level {self.level} here. Choose from {list(levels)}.")
         seed = secrets.randbelow(SPAN) if self.seed is None else self.seed
         return Task(seed, self.split, self.level or levels[0], self.task_id)
 
