@@ -1,23 +1,19 @@
 """A model behind a server. A fault there stops the work: every reply so far is on disk, so nothing is lost."""
 
-import hashlib
 import json
-import os
 import re
-import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
 from typing import Any, TypeVar
 
 from drillyard.errors import DrillyardError, InputError, TooLong, Unavailable
 from drillyard.options import ReplyOptions
 from drillyard.policies.base import Policy, View
+from drillyard.policies.replies import ReplyCache
 from drillyard.policies.services import Said, find_service
 from drillyard.records import Action, Prompt, Reply, Sampling
 from drillyard.web import Refused
@@ -30,15 +26,8 @@ TOO_LONG = re.compile(r"(?i)context.(length|size|window)|prompt (is )?too long")
 class Served:
     def __init__(self, name: str, options: ReplyOptions) -> None:
         self._name, self._options, self._service = name, options, find_service(name, options)
-        self._identity = [self._service.site.url, self._patiently(self._identify)]
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        self._file = Path(options.cache_dir or f"{home}/drillyard").expanduser() / "replies.db"
-        if options.reply_cache:
-            if self._file.parent.is_file():
-                raise InputError(f"{self._file.parent} is a file. Give --cache-dir a folder.")
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            self._file.touch(0o600)
-        self._cached("CREATE TABLE IF NOT EXISTS replies (request TEXT PRIMARY KEY, reply TEXT)")
+        identity = [self._service.site.url, self._patiently(self._identify)]
+        self._cache = ReplyCache(options.cache_dir, identity) if options.reply_cache else None
 
     def policy(self, sampling: Sampling, pattern: bool = True) -> Policy:
         """No action pattern reaches a server."""
@@ -55,17 +44,18 @@ class Served:
         episode = view.episode
         for dropped in range(episode.dropped, max(len(episode.turns), 1)):
             request = self._service.request(episode.messages(dropped), episode.tools, sampling, seed)
-            key = hashlib.sha256(json.dumps([self._identity, request], sort_keys=True).encode()).hexdigest()
-            if row := self._cached("SELECT reply FROM replies WHERE request = ?", key):
-                reply = json.loads(row[0])
-            elif reply := self._patiently(partial(self._complete, request)):
-                self._cached("INSERT OR IGNORE INTO replies VALUES (?, ?)", key, json.dumps(reply))
-            if reply:
-                return replace(_as_reply(*reply), prompt=Prompt("", (), dropped) if dropped else None)
+            if said := self._answer(request):
+                return replace(_as_reply(*said), prompt=Prompt("", (), dropped) if dropped else None)
         raise TooLong(
             f"The system prompt, the task and the latest turn do not fit the context of {self._name}. "
             "Shorten them, or raise the context: --context for Ollama, and otherwise the server's own setting."
         )
+
+    def _answer(self, request: dict[str, Any]) -> Said | None:
+        said: Said | None = self._cache.get(request) if self._cache else None
+        if not said and (said := self._patiently(partial(self._complete, request))) and self._cache:
+            self._cache.add(request, said)
+        return said
 
     def _identify(self) -> object:
         try:
@@ -106,15 +96,6 @@ class Served:
                     ) from None
                 time.sleep(min(max(FIRST_PAUSE * 2**attempt, pause), LONGEST_PAUSE))
         raise AssertionError
-
-    def _cached(self, statement: str, *values: str) -> Any:
-        if not self._options.reply_cache:
-            return None
-        try:
-            with closing(sqlite3.connect(self._file, timeout=60)) as connection, connection:
-                return connection.execute(statement, values).fetchone()
-        except sqlite3.Error as error:
-            raise DrillyardError(f"{self._file} failed: {error}. Remove it, or pass --no-reply-cache.") from None
 
 
 def _as_reply(text: str, truncated: bool, parts: dict[str, Any] | None = None) -> Reply:
