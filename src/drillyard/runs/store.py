@@ -58,7 +58,7 @@ class Store:
             connection.execute(EPISODES.insert(), rows)
 
     def get(self, phase: str, step: int) -> list[Episode]:
-        query = EPISODES.select().filter_by(run=self._run, phase=phase, step=step).order_by("number")
+        query = self._select(phase, step).order_by("number")
         with self._transaction() as connection:
             return [_episode(row) for row in connection.execute(query)]
 
@@ -67,9 +67,8 @@ class Store:
         names = ("phase", "step", "number", "split", "level", "kind", "outcome", "reward")
         query = sql.select(*(EPISODES.c[name] for name in names)).filter_by(run=self._run)
         with self._transaction() as connection:
-            rows = sorted(
-                map(tuple, connection.execute(query)), key=lambda row: (row[1], row[0] not in TRAINING, row[0], row[2])
-            )
+            rows = list(connection.execute(query))
+        rows.sort(key=lambda row: (row.step, row.phase not in TRAINING, row.phase, row.number))
         counts, entries = Counter[str](), []
         for phase, step, place, *rest in rows:
             counts[phase] += 1
@@ -77,27 +76,23 @@ class Store:
         return entries
 
     def read(self, entries: Sequence[Entry]) -> Iterator[Episode]:
-        columns = EPISODES.c
         for start in range(0, len(entries), BATCH):
-            keys = [entry[:3] for entry in entries[start : start + BATCH]]
+            batch, rows = entries[start : start + BATCH], dict[tuple[str, int, int], Any]()
             places: dict[tuple[str, int], list[int]] = {}
-            for phase, step, place in keys:
-                places.setdefault((phase, step), []).append(place)
+            for entry in batch:
+                places.setdefault((entry.phase, entry.step), []).append(entry.place)
             with self._transaction() as connection:
-                rows = {
-                    (phase, step, row.number): row
-                    for (phase, step), own in places.items()
-                    for row in connection.execute(
-                        EPISODES.select()
-                        .filter_by(run=self._run, phase=phase, step=step)
-                        .where(columns.number.in_(own))
-                    )
-                }
-            yield from (_episode(rows[key]) for key in keys)
+                for (phase, step), own in places.items():
+                    query = self._select(phase, step).where(EPISODES.c.number.in_(own))
+                    rows |= {(phase, step, row.number): row for row in connection.execute(query)}
+            yield from (_episode(rows[entry.phase, entry.step, entry.place]) for entry in batch)
 
     def drop_after(self, step: int) -> None:
         with self._transaction() as connection:
             connection.execute(EPISODES.delete().filter_by(run=self._run).where(EPISODES.c.step > step))
+
+    def _select(self, phase: str, step: int) -> sql.Select[Any]:
+        return EPISODES.select().filter_by(run=self._run, phase=phase, step=step)
 
     @contextmanager
     def _transaction(self) -> Iterator[sql.Connection]:
@@ -121,20 +116,6 @@ def lasting_url(url: str) -> str:
 
 def _row(episode: Episode) -> dict[str, Any]:
     task = episode.task
-    turns = [
-        {
-            "action": turn.reply.text,
-            "observation": turn.observation,
-            "rewards": turn.rewards,
-            "truncated": turn.reply.truncated,
-            "pattern": turn.pattern,
-            "malformed": turn.malformed,
-            "dropped": turn.reply.prompt.dropped if turn.reply.prompt else 0,
-            "info": turn.info,
-        }
-        | ({} if turn.reply.parsed is None else {"parsed": turn.reply.parsed.message()})
-        for turn in episode.turns
-    ]
     return {
         "seed": task.seed,
         "split": task.split,
@@ -148,7 +129,7 @@ def _row(episode: Episode) -> dict[str, Any]:
             "id": task.id,
             "system": episode.system,
             "opening": episode.opening,
-            "turns": turns,
+            "turns": list(map(_turn_fields, episode.turns)),
             "fault": episode.fault,
             "asked": episode.asked,
             "tools": episode.tools,
@@ -156,25 +137,30 @@ def _row(episode: Episode) -> dict[str, Any]:
     }
 
 
+def _turn_fields(turn: Turn) -> dict[str, Any]:
+    reply = turn.reply
+    return {
+        "action": reply.text,
+        "observation": turn.observation,
+        "rewards": turn.rewards,
+        "truncated": reply.truncated,
+        "pattern": turn.pattern,
+        "malformed": turn.malformed,
+        "dropped": reply.prompt.dropped if reply.prompt else 0,
+        "info": turn.info,
+    } | ({} if reply.parsed is None else {"parsed": reply.parsed.message()})
+
+
 def _episode(row: sql.Row[Any]) -> Episode:
-    """Token ids are not stored."""
     text = row.transcript
-    turns = tuple(
-        Turn(
-            Reply(
-                turn["action"],
-                turn["truncated"],
-                Prompt("", (), turn["dropped"]) if turn["dropped"] else None,
-                parsed=Action.of(turn["parsed"], turn["truncated"]) if "parsed" in turn else None,
-            ),
-            turn["observation"],
-            turn["rewards"],
-            turn["pattern"],
-            turn["malformed"],
-            turn["info"],
-        )
-        for turn in text["turns"]
-    )
-    task = Task(row.seed, row.split, row.level, text["id"])
+    task, turns = Task(row.seed, row.split, row.level, text["id"]), tuple(map(_turn, text["turns"]))
     ending = row.outcome, text["fault"], tuple(text.get("asked", ())), tuple(text.get("tools", ()))
     return Episode(task, text["system"], text["opening"], row.kind, row.task_id, turns, *ending)
+
+
+def _turn(fields: dict[str, Any]) -> Turn:
+    """Token ids are not stored."""
+    prompt = Prompt("", (), fields["dropped"]) if fields["dropped"] else None
+    parsed = Action.of(fields["parsed"], fields["truncated"]) if "parsed" in fields else None
+    reply = Reply(fields["action"], fields["truncated"], prompt, parsed=parsed)
+    return Turn(reply, fields["observation"], fields["rewards"], fields["pattern"], fields["malformed"], fields["info"])

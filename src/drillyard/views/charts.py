@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.ticker import MaxNLocator
 
-Line = Mapping[str, Any]
+from drillyard.views.words import Figures
+
 Point = tuple[float, float]
+Curve = tuple[str, str, list[Point], bool]  # the chart's title, the label, the points, and whether they are dots
 LEFT, RIGHT, TOP, BOTTOM = 44, 350, 8, 158  # of the plot, in a picture of 360 by 180
 POINTS, MOST_SERIES = 200, 8
 SIMPLE = {"loss": "Loss", "kl": "KL from the reference", "entropy": "Entropy", "grad_norm": "Gradient norm"}
@@ -33,7 +35,7 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def charts(runs: Sequence[tuple[str, Sequence[Line], Mapping[str, Sequence[Point]]]]) -> list[Chart]:
+def charts(runs: Sequence[tuple[str, Sequence[Figures], Mapping[str, Sequence[Point]]]]) -> list[Chart]:
     """Each run has a name, its metrics, and held-out points by measure. Several runs share each chart."""
     found: dict[str, list[Series]] = {}
     for number, (name, lines, held) in enumerate(runs):
@@ -45,35 +47,29 @@ def charts(runs: Sequence[tuple[str, Sequence[Line], Mapping[str, Sequence[Point
     return [chart for chart in laid if chart]
 
 
-def _curves(
-    lines: Sequence[Line], held: Mapping[str, Sequence[Point]], apart: bool
-) -> Iterator[tuple[str, str, list[Point], bool]]:
+def _curves(lines: Sequence[Figures], held: Mapping[str, Sequence[Point]], apart: bool) -> Iterator[Curve]:
     """With `apart`, each column and level has a chart of its own."""
     rewarded = [line for line in lines if line.get("phase") != "imitation"]
     for key, title in {"success": "Success", "reward": "Reward", **SIMPLE}.items():
-        yield (
-            title,
-            "training" * (key in held and not apart),
-            _points(lines if key == "loss" else rewarded, key),
-            False,
-        )
+        label = "training" if key in held and not apart else ""
+        yield title, label, _points(lines if key == "loss" else rewarded, key), False
         if validated := _points(lines, key, "validation"):
             yield title, "validation", validated, apart
         if key in held:
             yield title, "held out", list(held[key]), True
         if key == "reward":
-            for part, group, prefix in (("columns", "Reward by column", ""), ("levels", "Success by level", "level ")):
-                names = list(dict.fromkeys(name for line in rewarded for name in line.get(part, ())))
-                for name in names[:MOST_SERIES] if len(names) > 1 else ():
-                    points = _points(rewarded, name, part)
-                    yield (
-                        (f"{group}: {prefix}{name}", "", points, False)
-                        if apart
-                        else (group, prefix + name, points, False)
-                    )
+            yield from _parts(rewarded, "columns", "Reward by column", "", apart)
+            yield from _parts(rewarded, "levels", "Success by level", "level ", apart)
 
 
-def _points(lines: Sequence[Line], key: str, part: str | None = None) -> list[Point]:
+def _parts(lines: Sequence[Figures], part: str, title: str, prefix: str, apart: bool) -> Iterator[Curve]:
+    names = list(dict.fromkeys(name for line in lines for name in line.get(part, ())))
+    for name in names[:MOST_SERIES] if len(names) > 1 else ():
+        points = _points(lines, name, part)
+        yield (f"{title}: {prefix}{name}", "", points, False) if apart else (title, prefix + name, points, False)
+
+
+def _points(lines: Sequence[Figures], key: str, part: str | None = None) -> list[Point]:
     """A long run's neighbouring steps are averaged."""
     values = ((line["step"], (line.get(part, {}) if part else line).get(key)) for line in lines)
     points = [(x, y) for x, y in values if isinstance(y, int | float) and math.isfinite(y)]

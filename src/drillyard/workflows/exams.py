@@ -24,9 +24,8 @@ class Exams:
         self.setting, self.options, self.journal, self.learner = setting, options, journal, learner
         self._arena = setting.arena
         if learner.start:  # against a rival that improves in step with it, no gain would show
-            own = options.model_copy(
-                update={"player": {key: who for key, who in options.player.items() if who == "self"}}
-            )
+            selves = {name: choice for name, choice in options.player.items() if choice == "self"}
+            own = options.model_copy(update={"player": selves})
             rivals = with_players(setting, own, learner.model, learner.start).arena.players
             self._arena = replace(setting.arena, players={**setting.arena.players, **rivals})
 
