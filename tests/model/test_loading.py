@@ -46,3 +46,9 @@ def test_a_damaged_folder_is_named(model, tmp_path, damage, message):
     damage(folder := shutil.copytree(model, tmp_path / "model"))
     with pytest.raises(InputError, match=message):
         load(folder)
+
+
+def test_no_kernel_is_fetched_from_the_hub(model, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: pytest.fail("It asked for kernels."))
+    assert not load(model, lora_rank=2).model.use_kernels

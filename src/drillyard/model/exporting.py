@@ -19,7 +19,7 @@ from drillyard.model import gguf_file
 from drillyard.model.agents import write_agents
 from drillyard.model.chat import BREAK, Chat
 from drillyard.model.forest import Forest
-from drillyard.model.hub import base_of, fetching
+from drillyard.model.hub import OWN_CODE, base_of, fetching
 from drillyard.model.layout import as_go, as_jinja, find_layout, jinja_string
 from drillyard.model.loading import load_model, load_network
 from drillyard.options import ExportOptions, ModelOptions
@@ -151,13 +151,14 @@ class Exporter:
 
     def _reloaded(self, folder: Path) -> Any:
         """By transformers and PEFT alone."""
+        exact: dict[str, Any] = OWN_CODE | {"dtype": torch.float32}
         with fetching(self._base, self._exact) as hub:
             if self._options.format == "adapter":
-                return AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **hub).eval()
+                return AutoPeftModelForCausalLM.from_pretrained(folder, **exact, **hub).eval()
             if not self._is_gguf:
-                return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **hub)
+                return AutoModelForCausalLM.from_pretrained(folder, **exact, **hub)
             config = AutoConfig.from_pretrained(folder, gguf_file=GGUF)
             for name in self._config.to_dict().keys() & {"rope_parameters", "head_dim"}:  # its reader passes over these
                 setattr(config, name, getattr(self._config, name))
             with redirect_stderr(io.StringIO()):  # its progress bar has no switch
-                return AutoModelForCausalLM.from_pretrained(folder, gguf_file=GGUF, config=config, dtype=torch.float32)
+                return AutoModelForCausalLM.from_pretrained(folder, gguf_file=GGUF, config=config, **exact)

@@ -24,6 +24,8 @@ from yaml import YAMLError
 from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.options import ModelOptions
 
+OWN_CODE = {"use_kernels": False}  # by default, transformers downloads compiled layers from the Hub and runs them
+
 
 @contextmanager
 def fetching(name: str, options: ModelOptions) -> Iterator[dict[str, Any]]:

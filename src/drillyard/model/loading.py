@@ -16,7 +16,7 @@ from drillyard.machine import best_precision, find_device
 from drillyard.model import adapters, agents
 from drillyard.model.chat import Chat, ensure_template
 from drillyard.model.dialect import Dialect
-from drillyard.model.hub import base_of, fetching, in_a_run
+from drillyard.model.hub import OWN_CODE, base_of, fetching, in_a_run
 from drillyard.model.network import Network
 from drillyard.model.sizing import require_room, room_on
 from drillyard.options import ModelOptions, ReplyOptions, SftOptions, TuningOptions
@@ -103,7 +103,7 @@ def load_model(source: str, options: ModelOptions, chat: Chat) -> Any:
     with torch.random.fork_rng(devices=[]):
         with fetching(base, options) as hub:
             require_room(AutoConfig.from_pretrained(base, **hub), options, precision, device)
-            more = _in_four_bits(precision, device) if options.quantize else {}
+            more = OWN_CODE | (_in_four_bits(precision, device) if options.quantize else {})
             more |= {"use_safetensors": True} if in_a_run(Path(base)) else {}
             where = {key: hub[key] for key in ("local_files_only", "cache_dir")}
             loaded: Any = AutoModelForCausalLM.from_pretrained(
