@@ -12,6 +12,7 @@ from tiny import tokenizer
 from toys import write_rows
 
 from drillyard import InputError
+from drillyard.data import files
 from drillyard.data.conversations import read_corpus
 from drillyard.data.sources import find_sources
 from drillyard.learners.examples import Examples
@@ -76,6 +77,9 @@ VARIANTS = {
     "quoted.csv": table(ROWS, quoting=csv.QUOTE_ALL),
     "indexed.csv": table([{"": number} | row | {" ": ""} for number, row in enumerate(ROWS)]),
     "joined.csv": table(ROWS[:2]) + table(ROWS[2:]),
+    "joined-marks.csv": "\ufeff" + table(ROWS[:2]) + "\ufeff" + table(ROWS[2:], quoting=csv.QUOTE_ALL),
+    "long-title.csv": "Title\n" * 20 + table(ROWS),
+    "inches.csv": 'Our 5" disks\n' + table(ROWS),
     "tabs.csv": table(ROWS, "\t"),
     "plain.tsv": table(ROWS, "\t"),
     "pandas.csv": table(
@@ -156,6 +160,17 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
         ("a.csv", "prompt,completion\na,\udce9\n", "line 2: this is not UTF-8"),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "rows under train and test"),
         ("a.csv", "text,completion\na,b\n", "--columns prompt=text"),
+        ("a.csv", "Title\n" * 21 + "prompt,completion\na,b\n", "line 22: .* 20 lines at most"),
+        ("a.csv", "word,meaning\ncat,a pet\ntext,words\ndog,a pet\n", "line 3: is this the header"),
+        ("a.jsonl", '{"prompt": "a", "prompt": "b", "completion": "c"}', "line 1: .* the key 'prompt' twice"),
+        ("a.json", '{"prompt": {"0": "a"}, "completion": {"0": "b"}}', "orient='records'"),
+        ("a.json", '{"prompt": ["a", "b"], "completion": ["c", "d"]}', "saved by column"),
+        ("a.csv", "prompt,completion,tools\na,b," + "[" * 100_000, "line 2: this row is nested too deeply"),
+        (
+            "a.jsonl",
+            lines([{"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": "[" * 10**5}}]}]),
+            "a tool call that cannot be read",
+        ),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.xlsx", "", "Save it as one of"),
     ],
@@ -165,6 +180,57 @@ def test_bad_input_is_named(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content.encode(errors="surrogateescape"))
     with pytest.raises(InputError, match=message):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ('city,land\n"Paris\n1",France\nOslo,Norway\n', {"city": "Paris\n1", "land": "France"}),
+        ("Cities, 2024\n\ncity,land\nOslo,Norway\n", {"city": "Oslo", "land": "Norway"}),
+        ("Saved,today,\n,,\ncity,land,n\nOslo,Norway,1\n", {"city": "Oslo", "land": "Norway", "n": "1"}),
+        ("city,land\n\nOslo,Norway\nRome,Italy\n", {"city": "Oslo", "land": "Norway"}),
+        ('text\n"a\ninput, output\nb"\nc\n', {"text": "a\ninput, output\nb"}),
+    ],
+)
+def test_neither_a_title_nor_a_row_is_taken_for_the_header(text, first, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    assert next(files.read_rows(tmp_path / "a.csv", "a", {"text", "input", "output"})).values == first
+
+
+def test_empty_rows_are_skipped_for_every_reader(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"a": " ", "b": None}, {"a": 0}, {"a": float("nan")}])
+    assert [row.values for row in files.read_rows(path, "a", ())] == [{"a": "0"}]
+
+
+def test_an_accent_is_the_same_composed_or_not(tmp_path):
+    rows = [{"agent": word, "prompt": word, "completion": "a"} for word in ("caf\xe9", "cafe\u0301")]
+    first, second = read(write_rows(tmp_path / "a.jsonl", rows)).rows
+    assert (first.agent, first.prompts()) == (second.agent, second.prompts())
+
+
+def test_a_link_back_to_a_folder_repeats_no_rows(tmp_path):
+    write_rows(tmp_path / "a.jsonl", ROWS)
+    (tmp_path / "again").symlink_to(tmp_path)
+    assert len(read(tmp_path).rows) == len(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ([["a" * 1000] * 101], "unpacks to over"),
+        ([pyarrow.array(["a" * 1000] * 101).dictionary_encode()], "unpacks to over"),
+        ([[None] * 1001], "unpacks to over"),
+        ([["a"], ["b"]], "names a column twice"),
+        ([pyarrow.array([2**62], pyarrow.timestamp("ms"))], "a date or text that cannot be read"),
+        ([pyarrow.array([b"\xff"]).view(pyarrow.string())], "a date or text that cannot be read"),
+    ],
+)
+def test_bad_parquet_is_named(columns, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "UNPACKED", 100_000)
+    monkeypatch.setattr(files, "MOST_VALUES", 1000)
+    pyarrow.parquet.write_table(pyarrow.table(columns, names=["text"] * len(columns)), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / "a.parquet")
 
 
 def test_optional_fields_join_the_conversation_and_others_are_listed(tmp_path):

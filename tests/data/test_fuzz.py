@@ -71,3 +71,16 @@ def test_files_past_the_limits_are_refused(name, content, message, tmp_path):
         file.write(content) if content else file.truncate(files.LARGEST + 1)
     with pytest.raises(InputError, match=message):
         list(files.read_rows(tmp_path / name, name, {"prompt"}))
+
+
+def test_a_link_to_an_endless_device_is_refused(tmp_path):
+    (tmp_path / "a.csv").symlink_to("/dev/zero")
+    with pytest.raises(InputError, match="over 2 GB"):
+        list(files.read_rows(tmp_path / "a.csv", "a.csv", {"prompt"}))
+
+
+@pytest.mark.parametrize(("cell", "message"), [("[{[]: 1}]", "no test calls"), ("[" * 100_001, "100,000")], ids=len)
+def test_a_code_task_with_a_bad_list_is_refused(cell, message, tmp_path):
+    (tmp_path / "a.csv").write_text(f"code,test_list\ndef f(): 1,{cell}\n")
+    with pytest.raises(InputError, match=message):
+        read_problems(tmp_path / "a.csv", None, 0.1)

@@ -4,7 +4,6 @@ import ast
 import difflib
 import hashlib
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from drillyard.data.files import NUMBERS_AS_TEXT, RawRow, column, named, read_rows, typed
+from drillyard.data.files import NUMBERS_AS_TEXT, RawRow, column, is_blank, named, read_rows, typed
 from drillyard.data.partition import key_of, plain
 from drillyard.data.sources import Source
 from drillyard.errors import InputError, unknown
@@ -84,15 +83,9 @@ def read_corpus(sources: Iterable[Source], columns: Mapping[str, str], agent: st
                 _check_columns(row, values, columns)
                 checked.add(names)
                 seen.update(names)
-            if all(_is_blank(value) for value in row.values.values()):
-                continue
             file["rows"] += 1
-            _add(
-                corpus,
-                _Reader(row.place, values, source.path.suffix.lower() in (".csv", ".tsv")),
-                source.split,
-                source.agent or agent,
-            )
+            reader = _Reader(row.place, values, source.path.suffix.lower() in (".csv", ".tsv"))
+            _add(corpus, reader, source.split, source.agent or agent)
     for name in sorted(set(columns.values()) - seen - {""}):
         raise unknown("column", name, seen)
     _check_agents(corpus.rows)
@@ -112,8 +105,9 @@ def _check_columns(row: RawRow, values: Mapping[str, Any], columns: Mapping[str,
             f"{row.place}: the fields {', '.join(row.values)[:200]} hold no conversation. A row needs messages, "
             "conversations, text, or a prompt and a completion. Name yours, as in --columns prompt=Q,completion=A."
         )
+    absent = set(OPTIONAL) - names - columns.keys()
     for name in names - set(FIELDS):
-        for near in difflib.get_close_matches(name, set(OPTIONAL) - names - columns.keys(), 1, 0.8):
+        for near in difflib.get_close_matches(name, absent, 1, 0.8):
             raise InputError(
                 f"{row.place}: is the column '{name}' meant as '{near}'? "
                 f"If so, pass --columns {near}={name}. If not, pass --columns {near}=."
@@ -123,9 +117,10 @@ def _check_columns(row: RawRow, values: Mapping[str, Any], columns: Mapping[str,
 def _add(corpus: Corpus, row: "_Reader", split: Split, default: str | None) -> None:
     agent = row.text("agent").strip() or default
     messages = row.messages(agent)
+    agent = agent and unicodedata.normalize("NFC", agent)
     text = "" if messages else row.text("text")
     tools = row.tools()
-    corpus.ignored |= dict.fromkeys(name for name, value in row.unread.items() if not _is_blank(value))
+    corpus.ignored |= dict.fromkeys(name for name, value in row.unread.items() if not is_blank(value))
     asked = any(message["role"] == "user" and message["content"].strip() for message in messages)
     if not text.strip() and not (asked and any(map(is_target, messages[1:]))):
         corpus.drop("no prompt" if messages and not asked else "no reply", agent, row.place)
@@ -159,12 +154,6 @@ def _check_agents(rows: Iterable[Conversation]) -> None:
         raise InputError(f"{first[None].place}: this row names no agent, but others do. Name one, or pass --agent.")
 
 
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
-
-
 class _Reader:
     """Takes the fields of one row, so that those left `unread` can be reported."""
 
@@ -191,12 +180,15 @@ class _Reader:
     def tools(self) -> tuple[Message, ...]:
         value = self.unread.pop("tools", None)
         try:
-            return () if _is_blank(value) else tuple(map(tool_schema, self._structure(value)))
+            return () if is_blank(value) else tuple(map(tool_schema, self._structure(value)))
         except (ValueError, TypeError):
             raise self._error("tools must be a list of JSON schemas. If it is not, pass --columns tools=") from None
 
     def _structure(self, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else typed(value)
+        try:
+            return json.loads(value) if isinstance(value, str) else typed(value)
+        except RecursionError:
+            raise self._error("this row is nested too deeply") from None
 
     def _exchange(self, agent: str | None) -> list[Message]:
         question, answer = self._one_of(QUESTIONS) or "", self._one_of(ANSWERS) or ""
@@ -216,7 +208,7 @@ class _Reader:
         )
 
     def _one_of(self, names: tuple[str, ...]) -> str | None:
-        present = [name for name in names if not _is_blank(self.unread.get(name))]
+        present = [name for name in names if not is_blank(self.unread.get(name))]
         if any(self.unread[name] != self.unread[present[0]] for name in present[1:]):
             raise self._error(f"it has both {present[0]} and {present[1]}. Leave one out with --columns {present[1]}=")
         return present[0] if present else None
@@ -250,7 +242,7 @@ class _Reader:
                 calls = self._structure(values.get("tool_calls") or values.get("function_call") or [])
                 more = {"reasoning_content": reasoning, "tool_calls": calls if isinstance(calls, list) else [calls]}
                 message = Action.of(message | more).message()
-            except (ValueError, TypeError) as error:
+            except (ValueError, TypeError, RecursionError) as error:
                 raise self._error(f"message {number} holds a tool call that cannot be read: {error}") from None
         return message | {"weight": 0} if values.get("weight") in (0, "0", "0.0") else message
 
@@ -260,7 +252,7 @@ class _Reader:
             return str(value)
         if isinstance(value, dict | list | bytes):
             raise self._error(f"{what} must be text, not {type(value).__name__}")
-        return "" if _is_blank(value) else json.dumps(value) if isinstance(value, bool) else str(value)
+        return "" if is_blank(value) else json.dumps(value) if isinstance(value, bool) else str(value)
 
     def _error(self, text: str) -> InputError:
         return InputError(f"{self.place}: {text}.")

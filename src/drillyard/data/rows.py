@@ -122,8 +122,6 @@ def _rows(source: Source, columns: Mapping[str, str], prompts: bool) -> Iterator
             row = Row(typed(raw.values))
         except (RecursionError, ValueError):
             raise InputError(f"{raw.place}: this row is nested too deeply, or has a number too long to read.") from None
-        if all(value in (None, "") for value in row.values()):
-            continue
         row.place, row.spellings = raw.place, raw.spellings
         row.name = raw.place.replace(source.label, "/".join(filter(None, [source.agent, source.path.name])), 1)
         row.update({name: row[own] for name, own in aliases.items()})

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
@@ -35,8 +35,7 @@ def find_sources(data: str, only: str | None, cache: str | None) -> list[Source]
     """`only` is a pattern for the files' paths within a folder or a data set."""
     path = Path(os.path.expanduser(data))
     if path.is_dir():
-        found = (Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
-        files, others = _data_files(data, (file.relative_to(path).as_posix() for file in found), only)
+        files, others = _data_files(data, _walk(path.resolve()), only)
         sources = [Source(path / file, str(Path(data, file)), *meaning) for file, meaning in _meanings(files).items()]
         return sources + [Source(path / file, str(Path(data, file)), None) for file in others]
     if path.exists():
@@ -46,6 +45,15 @@ def find_sources(data: str, only: str | None, cache: str | None) -> list[Source]
     if path.suffix.lower() in READERS or not HUB_NAME.fullmatch(data):
         raise InputError(f"{data} does not exist. Give a data file, a folder, or a Hub data set as owner/name.")
     return _from_hub(data, only, cache)
+
+
+def _walk(path: Path) -> Iterator[str]:
+    """Links are followed, except back to a folder on the way to them."""
+    for name, folders, files in os.walk(path, followlinks=True):
+        folder = Path(name)
+        passed = {each.resolve() for each in (folder, *folder.parents)}
+        folders[:] = [each for each in folders if (folder / each).resolve() not in passed]
+        yield from ((folder / file).relative_to(path).as_posix() for file in files)
 
 
 def _from_hub(name: str, only: str | None, cache: str | None) -> list[Source]:

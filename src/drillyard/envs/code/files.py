@@ -5,6 +5,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -119,7 +120,9 @@ def _mbpp(row: Mapping[str, Any], id: str) -> Problem:
 
 def _lines(value: Any) -> Any:
     """A table's cell holds a list as text."""
-    value = ast.literal_eval(value) if isinstance(value, str) and value.startswith("[") else value
+    if isinstance(value, str) and value.startswith("[") and len(value) <= LONGEST:
+        with suppress(TypeError):  # then it is no list of texts, and fails as a test
+            value = ast.literal_eval(value)
     return "\n".join(value) if isinstance(value, list) and all(isinstance(item, str) for item in value) else value
 
 
