@@ -1,7 +1,6 @@
 """The command line's grammar, made from the option classes."""
 
 import argparse
-import tomllib
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from drillyard.errors import InputError, unknown
@@ -19,6 +18,7 @@ from drillyard.options import (
     Strict,
     TrainOptions,
 )
+from drillyard.runs import config
 
 SUBJECTS = {
     "ENV": "devops, detective, code, file.py:Class, package.module:Class, a server's URL or a file of prompts",
@@ -116,7 +116,8 @@ def _keyword(text: str) -> tuple[str, Any]:
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not '{text}'")
     try:
-        (parsed,) = tomllib.loads(f"value = [{value}]")["value"]  # the brackets keep a `#` from starting a comment
-    except (ValueError, RecursionError):
+        # The brackets keep a `#` from starting a comment.
+        (parsed,) = config.loads(f"value = [{value}]", f"-e {key}")["value"]
+    except ValueError:
         return key, value
     return key, value if value.rstrip().endswith(",") else parsed

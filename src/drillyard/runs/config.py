@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from drillyard.errors import InputError
 
 WITHHELD = "<not saved>"
 LARGEST = 2**20  # bytes
+DEEPEST = 50  # levels of tables and arrays
+LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){{{DEEPEST}}}""")
 SECRET_NAME = re.compile(r"(?i)(key|token|secret|passw(or)?d|credentials?|auth(orization)?|cookie)$")
 SECRET_URL = re.compile(r"(?i)://[^/\s]+@|(key|token|secret|passw(or)?d|pwd)=")
 
@@ -22,13 +25,27 @@ def read(path: Path) -> dict[str, Any]:
             content = file.read(LARGEST + 1)
         if len(content) > LARGEST:
             raise InputError(f"The config file {path} is over 1 MB. Is it the right file?")
-        return tomllib.loads(content.decode("utf-8-sig"))
+        return loads(content.decode("utf-8-sig"), f"The config file {path}")
     except OSError as error:
         raise InputError(f"The config file {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"The config file {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"The config file {path} is not valid TOML: {error}.") from None
+
+
+def loads(text: str, label: str) -> dict[str, Any]:
+    """Raises ValueError for what is not TOML."""
+    with suppress(RecursionError):
+        if not LONG_KEY.search(text):  # the parser's time and memory grow with the square of a dotted key's length
+            level: list[Any] = [values := tomllib.loads(text)]
+            for _ in range(DEEPEST):
+                inner = (each.values() if isinstance(each, dict) else each for each in level)
+                level = [item for items in inner for item in items if isinstance(item, dict | list)]
+            if not level:
+                repr(values)  # refuses a hexadecimal number that is too long to print, as the parser does a decimal one
+                return values
+    raise InputError(f"{label} is nested over {DEEPEST} levels deep. Flatten it.")
 
 
 def dumps(config: Mapping[str, Any]) -> str:

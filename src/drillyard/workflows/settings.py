@@ -4,7 +4,7 @@ import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -21,7 +21,12 @@ def layers_of(given: Layer) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the file that `config` names says, and the other keywords."""
     given = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in given.items()}
     path = given.pop("config", None)
-    return team.led(lambda: config.read(Path(os.path.expanduser(path)))) if path else {}, given
+    file: dict[str, Any] = {}
+    for key, value in team.led(lambda: config.read(Path(os.path.expanduser(path)))).items() if path else ():
+        if (name := key.lower().replace("-", "_")) in file:
+            raise InputError(f"The config file {path} gives '{name}' twice, in two spellings. Keep one.")
+        file[name] = value
+    return file, given
 
 
 def settle(kind: type[O], given: Layer) -> O:
@@ -37,7 +42,8 @@ def build(kind: type[O], layers: Sequence[Layer]) -> O:
         return kind(**values)
     except ValidationError as error:
         first = error.errors()[0]
-        raise InputError(f"The option '{first['loc'][0]}' cannot be {first['input']!r}. {first['msg']}.") from None
+        name, shown = first["loc"][0], repr(first["input"])[:200]
+        raise InputError(f"The option '{name}' cannot be {shown}. {first['msg']}.") from None
 
 
 def merge(kind: type[Strict], layers: Sequence[Layer]) -> dict[str, Any]:
@@ -56,8 +62,13 @@ def merge(kind: type[Strict], layers: Sequence[Layer]) -> dict[str, Any]:
             raise InputError("env_options must be a table of keywords for the environment's constructor.")
         if "env_options" in layer:
             layer["env_options"] = {**values.get("env_options", {}), **own}
-        for key in layer.keys() & {"optimizer", "schedule", "loss"}:
-            layer[key] = layer[key].lower() if isinstance(layer[key], str) else layer[key]
+        for key, value in layer.items():
+            annotation = kind.model_fields[key].annotation
+            types = {get_origin(each) or each for each in (annotation, *get_args(annotation))}
+            if isinstance(value, str) and (Literal in types or key in ("optimizer", "schedule", "loss", "device")):
+                layer[key] = value.lower()
+            if isinstance(value, bool) and types & {int, float} and bool not in types:
+                raise InputError(f"The option '{key}' takes a number, not {str(value).lower()}.")
         values |= layer
     return values
 
