@@ -131,6 +131,7 @@ def test_any_text_survives_a_table_and_json(tmp_path_factory, pairs, separator):
 
 
 GOOD = '{"prompt": "a", "completion": "b"}\n'
+DEEP = "[" * 100 + "]" * 100
 
 
 @pytest.mark.parametrize(
@@ -171,6 +172,7 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
             lines([{"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": "[" * 10**5}}]}]),
             "a tool call that cannot be read",
         ),
+        ("a.jsonl", GOOD[:-2] + ', "tools": [{"name": "f", "parameters": {"a": ' + DEEP + "}}]}", "over 100 levels"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.xlsx", "", "Save it as one of"),
     ],

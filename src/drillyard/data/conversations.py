@@ -27,6 +27,7 @@ ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assista
 ROLES |= dict.fromkeys(("tool", "observation"), "tool")
 MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 MOST_AGENTS, LONGEST_NAME = 1000, 100
+DEEPEST = 100  # levels of tools or their calls, through which a chat template recurses
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +121,12 @@ def _add(corpus: Corpus, row: "_Reader", split: Split, default: str | None) -> N
     agent = agent and unicodedata.normalize("NFC", agent)
     text = "" if messages else row.text("text")
     tools = row.tools()
+    level: list[Any] = [*tools, *(call for message in messages for call in message.get("tool_calls", ()))]
+    for _ in range(DEEPEST if level else 0):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    if level:
+        raise InputError(f"{row.place}: a tool or a call is nested over {DEEPEST} levels deep. Flatten it.")
     corpus.ignored |= dict.fromkeys(name for name, value in row.unread.items() if not is_blank(value))
     asked = any(message["role"] == "user" and message["content"].strip() for message in messages)
     if not text.strip() and not (asked and any(map(is_target, messages[1:]))):
