@@ -35,8 +35,18 @@ def best_precision(device: torch.device) -> Literal["float32", "bfloat16", "floa
         return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
     if device.type != "cpu":
         return "bfloat16" if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
+    return "bfloat16" if _has_bfloat16() else "float32"
+
+
+def working_type(tensor: torch.Tensor) -> torch.dtype:
+    """What to multiply it in. Without instructions for bfloat16, PyTorch's products are up to 200 times slower."""
+    widens = tensor.dtype == torch.bfloat16 and tensor.is_cpu and not _has_bfloat16()
+    return torch.float32 if widens else tensor.dtype
+
+
+def _has_bfloat16() -> bool:
     capabilities = torch.cpu.get_capabilities()
-    return "bfloat16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "float32"
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
 def upload(values: Any, device: torch.device) -> torch.Tensor:

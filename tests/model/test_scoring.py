@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,8 +20,15 @@ def test_long_branches_and_many_chunks_of_logits(network, monkeypatch):
     assert_plain_gradient(network, random_tree(1, longest=400))
 
 
-def test_bfloat16_gradients_are_near_plain_ones(model):
-    network = stir(load(model, precision="bfloat16", lora_rank=4))
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_bfloat16_gradients_are_near_plain_ones(model, native, checkpointing, monkeypatch):
+    if native and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bfloat16 on this processor")
+    monkeypatch.setattr("drillyard.machine._has_bfloat16", lambda: native)
+    monkeypatch.setattr("drillyard.model.kernels.PIECE", 24)
+    network = stir(load(model, precision="bfloat16", lora_rank=4, activation_checkpointing=checkpointing))
+    assert bool(network.stack) != checkpointing
     assert_plain_gradient(network, random_tree(2), tolerance=0.08)
 
 

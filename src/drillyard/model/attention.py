@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from drillyard.machine import working_type
 from drillyard.model.plan import Block, Plan
 
 NAME = "drillyard_forest"
@@ -56,7 +57,7 @@ def _weights(
     query = query.unflatten(1, (heads, -1))
     # Some models' scores are all in the hundreds. Less a node's score for itself, they survive rounding to 16 bits.
     own = (query * key[plan.first : plan.first + len(query), :, None]).sum(3, keepdim=True).transpose(0, 1).contiguous()
-    for block in plan.blocks(window, heads, query.dtype):
+    for block in plan.blocks(window, heads, working_type(query)):
         queries, keys = _by_head(query, block), _fetch(key, block)
         scores = (block.mask - own[:, block.queries]).flatten(1, 2).baddbmm_(queries, keys.mT)
         yield block, queries, keys, scores.softmax(2)
@@ -64,12 +65,12 @@ def _weights(
 
 def _fetch(rows: Tensor, block: Block) -> Tensor:
     """[key heads, keys, width]"""
-    return rows.flatten(0, 1).index_select(0, block.keys).view(rows.shape[1], -1, rows.shape[2])
+    return rows.flatten(0, 1).index_select(0, block.keys).view(rows.shape[1], -1, rows.shape[2]).to(block.mask)
 
 
 def _by_head(rows: Tensor, block: Block) -> Tensor:
     """From [nodes, key heads, sharing heads, width], the block's [key heads, queries * sharing heads, width]."""
-    return rows[block.queries].transpose(0, 1).flatten(1, 2)
+    return rows[block.queries].transpose(0, 1).flatten(1, 2).to(block.mask)
 
 
 def _by_node(rows: Tensor, block: Block) -> Tensor:

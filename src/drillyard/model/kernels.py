@@ -13,7 +13,10 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from drillyard.machine import working_type
+
 PACK_LIMIT = 2**30  # prepacking keeps a second copy of the weights, so larger models go without
+PIECE = 256  # outputs
 FEW = 256  # rows, below which a product's overhead counts for more than its arithmetic
 
 
@@ -62,8 +65,8 @@ class Projection:
         self._adapted = list(compress(places, ranks))
         self.factors = [part["default"].weight for own, *_ in self._adapted for part in (own.lora_A, own.lora_B)]
         self.rank, self.width = sum(ranks), sum(widths)
-        weight = self._weights[0]
-        self._joined = weight.new_zeros(self.rank, weight.shape[1]), weight.new_zeros(self.width, self.rank)
+        zeros = partial(self._weights[0].new_zeros, dtype=working_type(self._weights[0]))
+        self._joined = zeros(self.rank, self._weights[0].shape[1]), zeros(self.width, self.rank)
         self._stale = True
 
     def refresh(self) -> None:
@@ -96,15 +99,7 @@ class Projection:
 
     def forward(self, rows: Tensor, onto: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output, added to `onto`, and the rows after the first factors."""
-        if self._whole is not None:
-            output = torch.mm(rows, self._whole.T) if onto is None else torch.addmm(onto, rows, self._whole.T)
-        elif self._pack and len(rows) < _stock_from():
-            output = _product(rows, self._packed, onto)
-        else:
-            multiply = _product if len(rows) < _stock_from() else nn.functional.linear
-            parts = [multiply(rows, weight) for weight in self._weights]
-            output = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-            output = output if onto is None else output.add_(onto)
+        output = self._frozen(rows, onto)
         if self._bias is not None:
             output += self._bias
         if not self._adapted or self._adapted[0].layer._disable_adapters:
@@ -116,19 +111,10 @@ class Projection:
         narrow = torch.mm(rows, down.T)
         return output.addmm_(narrow, up.T), narrow
 
-    def backward(
-        self, gradient: Tensor | Sequence[Tensor], rows: Tensor, narrow: Tensor
-    ) -> tuple[Tensor, list[Tensor]]:
+    def backward(self, gradients: Sequence[Tensor], rows: Tensor, narrow: Tensor) -> tuple[Tensor, list[Tensor]]:
         """From the gradient of each layer's output, those of the rows and of the factors."""
-        parts = [gradient] if isinstance(gradient, Tensor) else [part.contiguous() for part in gradient]
-        # PyTorch sends bfloat16 products to oneDNN by itself, but float32 ones to MKL.
-        stock, to_rows = parts[0].dtype != torch.float32 or len(parts[0]) >= _stock_from(), None
-        for part, weight in zip(parts, self._weights, strict=True):
-            if stock or not part.is_cpu:
-                to_rows = part @ weight if to_rows is None else to_rows.addmm_(part, weight)
-            else:
-                to_rows = _product(part, weight.T, to_rows)
-        assert to_rows is not None
+        parts = [part.contiguous() for part in gradients]
+        to_rows = self._frozen_back(parts)
         if not self._adapted:
             return to_rows, []
         down, up = self.joined()
@@ -137,6 +123,57 @@ class Projection:
         for layer, number, ranks, _ in self._adapted:
             to_factors += [to_down[ranks], (narrow[:, ranks].T @ parts[number]).T.float() * layer.scaling["default"]]
         return to_rows.addmm_(to_narrow, down), to_factors
+
+    def _frozen(self, rows: Tensor, onto: Tensor | None) -> Tensor:
+        if self._whole is not None:
+            return torch.mm(rows, self._whole.T) if onto is None else torch.addmm(onto, rows, self._whole.T)
+        if self._pack and len(rows) < _stock_from():
+            return _product(rows, self._packed, onto)
+        multiply = _product if len(rows) < _stock_from() else nn.functional.linear
+        return _beside([multiply(rows, weight) for weight in self._weights], onto)
+
+    def _frozen_back(self, parts: Sequence[Tensor]) -> Tensor:
+        # PyTorch sends bfloat16 products to oneDNN by itself, but float32 ones to MKL.
+        stock, to_rows = parts[0].dtype != torch.float32 or len(parts[0]) >= _stock_from(), None
+        for part, weight in zip(parts, self._weights, strict=True):
+            if stock or not part.is_cpu:
+                to_rows = part @ weight if to_rows is None else to_rows.addmm_(part, weight)
+            else:
+                to_rows = _product(part, weight.T, to_rows)
+        assert to_rows is not None
+        return to_rows
+
+
+class _Widened(Projection):
+    """For bfloat16 on a CPU that cannot multiply it. The weights become float32 a piece at a time, in its cache."""
+
+    def forward(self, rows: Tensor, onto: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        output, narrow = super().forward(rows.float(), onto)
+        return output.to(rows.dtype), narrow.to(rows.dtype)
+
+    def backward(self, gradients: Sequence[Tensor], rows: Tensor, narrow: Tensor) -> tuple[Tensor, list[Tensor]]:
+        to_rows, to_factors = super().backward([part.float() for part in gradients], rows.float(), narrow.float())
+        return to_rows.to(rows.dtype), to_factors
+
+    def _frozen(self, rows: Tensor, onto: Tensor | None) -> Tensor:
+        return _beside([rows @ piece.float().T for weight in self._weights for piece in weight.split(PIECE)], onto)
+
+    def _frozen_back(self, parts: Sequence[Tensor]) -> Tensor:
+        to_rows = parts[0].new_zeros(len(parts[0]), self._weights[0].shape[1])
+        for part, weight in zip(parts, self._weights, strict=True):
+            for own, piece in zip(part.split(PIECE, 1), weight.split(PIECE), strict=True):
+                to_rows.addmm_(own, piece.float())
+        return to_rows
+
+
+def projection(layers: Sequence[Any], pack: bool) -> Projection:
+    weight = layers[0].weight
+    return (Projection if working_type(weight) == weight.dtype else _Widened)(layers, pack)
+
+
+def _beside(parts: list[Tensor], onto: Tensor | None) -> Tensor:
+    output = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    return output if onto is None else output.add_(onto)
 
 
 def _spans(sizes: Sequence[int]) -> list[slice]:
@@ -167,7 +204,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        to_rows, to_factors = ctx.projection.backward(gradients[0].contiguous(), *ctx.saved_tensors)
+        to_rows, to_factors = ctx.projection.backward(gradients, *ctx.saved_tensors)
         return None, to_rows, *to_factors
 
 
@@ -176,9 +213,7 @@ def has_kernels(model: nn.Module) -> bool:
     weight = next(model.parameters())
     if not (weight.is_cpu and torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")):
         return False
-    if weight.dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return weight.dtype == torch.float32
+    return weight.dtype in (torch.float32, torch.bfloat16)
 
 
 def packs(model: nn.Module) -> bool:
@@ -199,7 +234,7 @@ def accelerate(model: nn.Module, but: Iterable[nn.Module] = ()) -> list[Projecti
     layers = [module for module in model.modules() if projects(module)]
     left = {*but, *(layer.base_layer for layer in layers if isinstance(layer, LoraLinear))}
     pack = packs(model)
-    projections = {layer: Projection([layer], pack) for layer in layers if layer not in left}
-    for layer, projection in projections.items():
-        layer.forward = partial(_linear, layer, projection)
+    projections = {layer: projection([layer], pack) for layer in layers if layer not in left}
+    for layer, own in projections.items():
+        layer.forward = partial(_linear, layer, own)
     return list(projections.values())

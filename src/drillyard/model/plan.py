@@ -27,7 +27,7 @@ ROUND = 32  # a block's keys are padded to a multiple of this, since oneDNN comp
 class Block(NamedTuple):
     queries: slice  # among the new nodes
     keys: Tensor  # [key heads * keys]: rows of a tensor [nodes * key heads, width], head by head
-    mask: Tensor  # [queries, 1, keys], to be added
+    mask: Tensor  # [queries, 1, keys], to be added; its type is that of the products
 
 
 class Plan:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from drillyard.model import attention, kernels
-from drillyard.model.kernels import Projection
 from drillyard.model.plan import Plan
 from drillyard.model.tape import Activations, Tape
 
@@ -54,7 +53,7 @@ def _linears(layer: Any) -> list[list[nn.Module]]:
 class _Layer:
     def __init__(self, layer: Any, pack: bool) -> None:
         self._module = own = layer.self_attn
-        self.projections = [Projection(linears, pack) for linears in _linears(layer)]
+        self.projections = [kernels.projection(linears, pack) for linears in _linears(layer)]
         norms = layer.input_layernorm, layer.post_attention_layernorm
         self._first, self._second = (_Norm(norm.weight, norm.variance_epsilon) for norm in norms)
         self._counts = own.config.num_attention_heads, own.config.num_key_value_heads
@@ -90,13 +89,13 @@ class _Layer:
         first, second, third, fourth = kept.narrow.split([each.rank for each in self.projections], 1)
         gate, gated = kept.wide.chunk(2, 1)
         opened = nn.functional.silu(gate)
-        to_inner, to_down = down.backward(gradient, opened * gated, fourth)
+        to_inner, to_down = down.backward([gradient], opened * gated, fourth)
         to_wide = torch.ops.aten.silu_backward(to_inner * gated, gate), opened.mul_(to_inner)
         normed, back = self._second.backward(kept.middle)
         to_normed, to_up = up.backward(to_wide, normed, third)
         gradient = back(to_normed).add_(gradient)
 
-        to_attended, to_out = out.backward(gradient, kept.attended, second)
+        to_attended, to_out = out.backward([gradient], kept.attended, second)
         query, key, value = self._positioned(kept.heads, rotation)
         to_query, to_key, to_value = attention.backward(
             to_attended.view(query.shape), query, key, value, plan, self._window
@@ -146,7 +145,7 @@ class Stack:
         """The last hidden states [nodes, width]. With a `tape`, the nodes are added to it."""
 
         def layers() -> Tensor:
-            output = states.detach()
+            output: Tensor = states.detach()
             for number, layer in enumerate(self._layers):
                 keep = partial(tape.add, number, plan.places) if tape else kept.append if learns else None
                 output = layer.forward(output, rotation, plan, keep)
