@@ -11,6 +11,7 @@ from drillyard import Env, Step, Task
 class Nim(Env):
     system = "We take 1, 2 or 3 stones in turn. Whoever takes the last stone wins. Reply with one digit."
     max_turns = 8
+    malformed_reward = -1.0
     asks = ("rival",)
     defaults: ClassVar = {"player": {"rival": "self"}, "player_temperature": 1.0, "steps": 50, "learning_rate": 2e-4}
 

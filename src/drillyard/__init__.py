@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from drillyard.workflows.play import play
     from drillyard.workflows.push import push
     from drillyard.workflows.report import report
+    from drillyard.workflows.resume import resume
     from drillyard.workflows.serve import serve
     from drillyard.workflows.sft import sft
     from drillyard.workflows.speaker import load
-    from drillyard.workflows.train import resume, train
+    from drillyard.workflows.train import train
 
 __all__ = [
     "Action",
@@ -63,7 +64,7 @@ _VERBS = {
     "load": "workflows.speaker",
     "sft": "workflows.sft",
     "play": "workflows.play",
-    "resume": "workflows.train",
+    "resume": "workflows.resume",
     "serve": "workflows.serve",
     "train": "workflows.train",
 }

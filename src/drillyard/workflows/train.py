@@ -1,4 +1,4 @@
-"""`drillyard train` and `resume`: check everything that can be checked quickly, then hand over to the trainer."""
+"""`drillyard train`: check everything that can be checked quickly, then hand over to the trainer."""
 
 import math
 import os
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from drillyard import team
 from drillyard.errors import InputError, TooLong, unknown
 from drillyard.learners.algorithms import ALGORITHMS, Algorithm, find_algorithm
-from drillyard.learners.credit import Rule
 from drillyard.options import TrainOptions
 from drillyard.records import Episode, Row
 from drillyard.runs import config
@@ -18,13 +17,11 @@ from drillyard.runs.manner import Manner
 from drillyard.runs.store import lasting_url
 from drillyard.verdict.alerts import KINDS
 from drillyard.verdict.evaluation import Figures, played
-from drillyard.workflows.evaluate import resume_evaluation
 from drillyard.workflows.players import with_players
 from drillyard.workflows.push import require_login
 from drillyard.workflows.rehearsal import rehearse
 from drillyard.workflows.settings import check_step, shared_options
 from drillyard.workflows.setup import EnvLike, Setting, prepare
-from drillyard.workflows.sft import resume_sft
 
 if TYPE_CHECKING:
     from drillyard.model.chat import Chat
@@ -61,58 +58,25 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
         return Trainer(run, setting, options, algorithm, learner).train()
 
 
-@team.joined()
-def resume(
-    run: str | os.PathLike[str],
-    steps: int | None = None,
-    *,
-    env: EnvLike | None = None,
-    env_options: dict[str, Any] | None = None,
-    store: str | None = None,
-    algorithm: Rule | None = None,
-    player: dict[str, Any] | None = None,
-    reward: Any = None,
-    solved: Any = None,
-    tool: Any = None,
-) -> Figures:
-    """Continue a run from its last checkpoint, to `steps` in all after any warm start, and return its report.
+def resume_training(folder: Run, env: EnvLike | None, given: dict[str, Any]) -> Figures:
+    _require_unchanged(team.led(folder.config).get("env_options", {}), given["env_options"] or {})
+    setting, options, found = _prepare(env, given | {"config": folder.path / "config.toml"})
+    if setting.rows and setting.rows.fingerprint != folder.about.get("data"):
+        raise InputError(
+            "The rows have changed since the run began. Restore them, or start a new run with --model RUN."
+        )
+    if (then := folder.about.get("notice")) not in (None, now := setting.arena.rules.notice):
+        raise InputError(
+            "The environment differs from where the run began, so its evaluations would not compare. Resume it "
+            f"there, or start anew with --model RUN. Then: {then or 'no notice.'} Now: {now or 'no notice.'}"
+        )
 
-    The keywords give again what the run folder could not keep: a class or function with no file, a secret, an object.
-    """
-    folder = team.led(lambda: Run.named(run))
-    functions = {"player": player, "reward": reward, "solved": solved, "tool": tool}
-    if folder.verb == "fit":
-        raise InputError(f"{run} was made by fit, which needs your module and data. Call it again with resume=True.")
-    if folder.verb == "eval":
-        if team.size() > 1:
-            raise InputError("An evaluation runs in one process. Resume it without torchrun.")
-        if steps or store:
-            raise InputError(f"{run} holds an evaluation, which has no steps and no other store.")
-        return resume_evaluation(folder, env, env_options=env_options, **functions)
-    with folder.writing():
-        if folder.verb == "sft":
-            if env or env_options or store:
-                raise InputError(f"{run} was made by sft, which has no environment and no store. Give only --steps.")
-            return resume_sft(folder, steps)
-        given = {"config": folder.path / "config.toml", "steps": steps, "env_options": env_options, "store": store}
-        _require_unchanged(team.led(folder.config).get("env_options", {}), env_options or {})
-        setting, options, found = _prepare(env, given | {"algorithm": algorithm} | functions)
-        if setting.rows and setting.rows.fingerprint != folder.about.get("data"):
-            raise InputError(
-                "The rows have changed since the run began. Restore them, or start a new run with --model RUN."
-            )
-        if (then := folder.about.get("notice")) not in (None, now := setting.arena.rules.notice):
-            raise InputError(
-                "The environment differs from where the run began, so its evaluations would not compare. Resume it "
-                f"there, or start anew with --model RUN. Then: {then or 'no notice.'} Now: {now or 'no notice.'}"
-            )
+    from drillyard.workflows.trainer import Trainer
 
-        from drillyard.workflows.trainer import Trainer
-
-        learner = _learner(setting, options, found)
-        trainer = Trainer(folder, with_players(setting, options, learner.model), options, found, learner)
-        team.led(lambda: folder.save_config({"env": setting.arena.recipe.name} | learner.settings()))
-        return trainer.train()
+    learner = _learner(setting, options, found)
+    trainer = Trainer(folder, with_players(setting, options, learner.model), options, found, learner)
+    team.led(lambda: folder.save_config({"env": setting.arena.recipe.name} | learner.settings()))
+    return trainer.train()
 
 
 def _learner(setting: Setting, options: TrainOptions, algorithm: Algorithm) -> "Learner":
