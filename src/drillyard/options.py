@@ -213,7 +213,7 @@ class TrainOptions(TuningOptions, Options, StepOptions):
     warm_learning_rate: float = _option(1e-3, "of the imitation steps", gt=0)
     warm_episodes: int = _option(16, "expert episodes in an imitation step", ge=1, le=10_000)
     epochs: int = _option(1, "passes over each step's episodes", ge=1)
-    minibatches: int = _option(1, "updates in such a pass", ge=1)
+    minibatches: int = _option(1, "updates in such a pass", ge=1, le=10**6)
     clip: float = _option(0.2, "how far the probability ratio may move from 1 over those updates", gt=0)
     clip_high: float | None = _option(None, "how far it may rise, where that differs", gt=0)
     entropy: float = _option(0.0, "weight of the bonus for entropy", ge=0)

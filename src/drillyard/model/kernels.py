@@ -199,7 +199,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, projection: Projection, rows: Tensor, *factors: Tensor) -> Tensor:
         output, narrow = projection.forward(rows)
         ctx.projection = projection
-        ctx.save_for_backward(*((rows, narrow) if factors else (None, None)))
+        ctx.save_for_backward(rows if factors else rows.new_empty(0), narrow if factors else rows.new_empty(0))
         return output
 
     @staticmethod
