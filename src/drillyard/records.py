@@ -318,6 +318,15 @@ def tool_schema(schema: Any) -> Message:
     }
 
 
+def is_deeper(containers: list[Any], levels: int) -> bool:
+    """Whether dicts and lists are nested in these beyond that many levels. It does not recurse."""
+    for _ in range(levels):
+        inner = (each.values() if isinstance(each, dict) else each for each in containers)
+        if not (containers := [item for items in inner for item in items if isinstance(item, dict | list)]):
+            return False
+    return True
+
+
 def is_message(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
 

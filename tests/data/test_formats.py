@@ -204,12 +204,6 @@ def test_empty_rows_are_skipped_for_every_reader(tmp_path):
     assert [row.values for row in files.read_rows(path, "a", ())] == [{"a": "0"}]
 
 
-def test_an_accent_is_the_same_composed_or_not(tmp_path):
-    rows = [{"agent": word, "prompt": word, "completion": "a"} for word in ("caf\xe9", "cafe\u0301")]
-    first, second = read(write_rows(tmp_path / "a.jsonl", rows)).rows
-    assert (first.agent, first.prompts()) == (second.agent, second.prompts())
-
-
 def test_a_link_back_to_a_folder_repeats_no_rows(tmp_path):
     write_rows(tmp_path / "a.jsonl", ROWS)
     (tmp_path / "again").symlink_to(tmp_path)

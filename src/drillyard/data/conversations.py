@@ -15,7 +15,7 @@ from drillyard.data.files import NUMBERS_AS_TEXT, RawRow, column, is_blank, name
 from drillyard.data.partition import key_of, plain
 from drillyard.data.sources import Source
 from drillyard.errors import InputError, unknown
-from drillyard.records import Action, Message, Split, tool_schema
+from drillyard.records import Action, Message, Split, is_deeper, tool_schema
 
 CHATS = ("messages", "conversations")
 QUESTIONS = ("instruction", "prompt")
@@ -118,14 +118,10 @@ def _check_columns(row: RawRow, values: Mapping[str, Any], columns: Mapping[str,
 def _add(corpus: Corpus, row: "_Reader", split: Split, default: str | None) -> None:
     agent = row.text("agent").strip() or default
     messages = row.messages(agent)
-    agent = agent and unicodedata.normalize("NFC", agent)
     text = "" if messages else row.text("text")
     tools = row.tools()
-    level: list[Any] = [*tools, *(call for message in messages for call in message.get("tool_calls", ()))]
-    for _ in range(DEEPEST if level else 0):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    if level:
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    if (tools or calls) and is_deeper([*tools, *calls], DEEPEST):
         raise InputError(f"{row.place}: a tool or a call is nested over {DEEPEST} levels deep. Flatten it.")
     corpus.ignored |= dict.fromkeys(name for name, value in row.unread.items() if not is_blank(value))
     asked = any(message["role"] == "user" and message["content"].strip() for message in messages)

@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
@@ -25,8 +24,8 @@ def key_of(text: str) -> str:
 
 
 def plain(text: str) -> str:
-    """Without case and spacing, and with accents composed."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    """Without case and spacing."""
+    return " ".join(text.casefold().split())
 
 
 def hold_out(rows: Sequence[R], given: Sequence[R], share: float, most: int, seed: str) -> tuple[list[R], list[R]]:

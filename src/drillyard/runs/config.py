@@ -10,6 +10,7 @@ from typing import Any
 import tomli_w
 
 from drillyard.errors import InputError
+from drillyard.records import is_deeper
 
 WITHHELD = "<not saved>"
 LARGEST = 2**20  # bytes
@@ -38,11 +39,7 @@ def loads(text: str, label: str) -> dict[str, Any]:
     """Raises ValueError for what is not TOML."""
     with suppress(RecursionError):
         if not LONG_KEY.search(text):  # the parser's time and memory grow with the square of a dotted key's length
-            level: list[Any] = [values := tomllib.loads(text)]
-            for _ in range(DEEPEST):
-                inner = (each.values() if isinstance(each, dict) else each for each in level)
-                level = [item for items in inner for item in items if isinstance(item, dict | list)]
-            if not level:
+            if not is_deeper([values := tomllib.loads(text)], DEEPEST):
                 repr(values)  # refuses a hexadecimal number that is too long to print, as the parser does a decimal one
                 return values
     raise InputError(f"{label} is nested over {DEEPEST} levels deep. Flatten it.")
