@@ -59,7 +59,8 @@ class Projection:
         self._whole = None if bases[0].weight.is_cpu else torch.cat([base.weight.detach() for base in bases])
         for base, part in zip(bases, () if self._whole is None else self._whole.split(widths), strict=False):
             base.weight.data = part  # so a GPU holds no second copy
-        self._weights, self._pack = [base.weight.detach() for base in bases], pack
+        self._weights: list[Tensor] = [base.weight.detach() for base in bases]
+        self._pack = pack
         self._bias = None if bases[0].bias is None else torch.cat([base.bias.detach() for base in bases])
         places = map(_Adapted, layers, range(len(layers)), _spans(ranks), _spans(widths))
         self._adapted = list(compress(places, ranks))

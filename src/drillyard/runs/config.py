@@ -38,10 +38,10 @@ def read(path: Path) -> dict[str, Any]:
 def loads(text: str, label: str) -> dict[str, Any]:
     """Raises ValueError for what is not TOML."""
     with suppress(RecursionError):
-        if not LONG_KEY.search(text):  # the parser's time and memory grow with the square of a dotted key's length
-            if not is_deeper([values := tomllib.loads(text)], DEEPEST):
-                repr(values)  # refuses a hexadecimal number that is too long to print, as the parser does a decimal one
-                return values
+        # The parser's time and memory grow with the square of a dotted key's length.
+        if not (LONG_KEY.search(text) or is_deeper([values := tomllib.loads(text)], DEEPEST)):
+            repr(values)  # refuses a hexadecimal number that is too long to print, as the parser does a decimal one
+            return values
     raise InputError(f"{label} is nested over {DEEPEST} levels deep. Flatten it.")
 
 
