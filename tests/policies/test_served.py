@@ -26,8 +26,10 @@ def echo(messages):
 
 
 @both
-def test_it_plays_with_every_setting_stated_and_pays_once(kind):
-    with mock(chat(echo)) as (url, posts):
+def test_it_plays_with_every_setting_stated_and_pays_once(kind, tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    listed = {"models": [{"name": "tiny:1b", "digest": "1"}], "data": [{"id": "tiny:1b", "root": str(tmp_path)}]}
+    with mock(lambda path, body: chat(echo)(path, body) or listed) as (url, posts):
         options = {"policy": f"{kind}:tiny:1b@{url}", "episodes": 8, "temperature": 0.5, "level": 1}
         first = drillyard.evaluate(Echo, **options)
         assert first["success"] == 1 and drillyard.evaluate(Echo, **options) == first
@@ -54,6 +56,15 @@ def test_new_weights_under_an_old_name_miss_the_cache():
         for digest in "12":
             listed["models"][0]["digest"] = digest
             assert drillyard.load(f"ollama:m@{url}").reply("Hi")["content"] == digest
+
+
+@both
+def test_a_model_that_is_known_only_by_name_is_asked_anew_outside_its_run(kind, tmp_path):
+    listed = {"models": [{"name": "m", "digest": "1", "remote_host": "elsewhere"}], "data": [{"id": "m", "root": "m"}]}
+    with mock(lambda path, body: chat(lambda seen: echo(seen) * knows)(path, body) or listed) as (url, _):
+        for knows in (0, 1):
+            for out in (tmp_path / str(knows), None):
+                assert drillyard.evaluate(Echo, f"{kind}:m@{url}", episodes=2, level=1, out=out)["success"] == knows
 
 
 def test_requests_go_side_by_side():

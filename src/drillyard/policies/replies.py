@@ -12,11 +12,11 @@ from drillyard.errors import DrillyardError, InputError
 
 
 class ReplyCache:
-    """`identity` tells the model from every other that shares the file."""
+    """Every model shares the file, so a request must say whose reply it is."""
 
-    def __init__(self, folder: str | None, identity: object) -> None:
+    def __init__(self, folder: str | None) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        self._file, self._identity = Path(folder or f"{home}/drillyard").expanduser() / "replies.db", identity
+        self._file = Path(folder or f"{home}/drillyard").expanduser() / "replies.db"
         if self._file.parent.is_file():
             raise InputError(f"{self._file.parent} is a file. Give --cache-dir a folder.")
         self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -24,14 +24,11 @@ class ReplyCache:
         self._execute("CREATE TABLE IF NOT EXISTS replies (request TEXT PRIMARY KEY, reply TEXT)")
 
     def get(self, request: object) -> Any:
-        row = self._execute("SELECT reply FROM replies WHERE request = ?", self._key(request))
+        row = self._execute("SELECT reply FROM replies WHERE request = ?", _key(request))
         return row and json.loads(row[0])
 
     def add(self, request: object, reply: object) -> None:
-        self._execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", self._key(request), json.dumps(reply))
-
-    def _key(self, request: object) -> str:
-        return hashlib.sha256(json.dumps([self._identity, request], sort_keys=True).encode()).hexdigest()
+        self._execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", _key(request), json.dumps(reply))
 
     def _execute(self, statement: str, *values: str) -> Any:
         try:
@@ -39,3 +36,7 @@ class ReplyCache:
                 return connection.execute(statement, values).fetchone()
         except sqlite3.Error as error:
             raise DrillyardError(f"{self._file} failed: {error}. Remove it, or pass --no-reply-cache.") from None
+
+
+def _key(request: object) -> str:
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""A model behind a server. A fault there stops the work: every reply so far is on disk, so nothing is lost."""
+"""A model behind a server. A fault there stops the work, and a run resumes with the replies so far."""
 
 import json
 import re
@@ -16,6 +16,7 @@ from drillyard.policies.base import Policy, View
 from drillyard.policies.replies import ReplyCache
 from drillyard.policies.services import Said, find_service
 from drillyard.records import Action, Prompt, Reply, Sampling
+from drillyard.runs.folder import UNDER_WAY
 from drillyard.web import Refused
 
 T = TypeVar("T")
@@ -26,35 +27,38 @@ TOO_LONG = re.compile(r"(?i)context.(length|size|window)|prompt (is )?too long")
 class Served:
     def __init__(self, name: str, options: ReplyOptions) -> None:
         self._name, self._options, self._service = name, options, find_service(name, options)
-        identity = [self._service.site.url, self._patiently(self._identify)]
-        self._cache = ReplyCache(options.cache_dir, identity) if options.reply_cache else None
+        self._weights = self._patiently(self._identify)
+        self._cache = ReplyCache(options.cache_dir) if options.reply_cache else None
 
     def policy(self, sampling: Sampling, pattern: bool = True) -> Policy:
         """No action pattern reaches a server."""
 
         def policy(views: Sequence[View]) -> list[Reply]:
             seeds = [view.rng.randrange(2**31) if sampling.temperature else 0 for view in views]
+            scope = self._weights or UNDER_WAY.get()  # behind a mere name, the next run may meet other weights
             with ThreadPool(self._options.concurrency) as pool:
-                return list(pool.imap(lambda job: self._reply(*job, sampling), zip(views, seeds, strict=True)))
+                return list(pool.imap(lambda job: self._reply(*job, sampling, scope), zip(views, seeds, strict=True)))
 
         return policy
 
-    def _reply(self, view: View, seed: int, sampling: Sampling) -> Reply:
+    def _reply(self, view: View, seed: int, sampling: Sampling, scope: object) -> Reply:
         """The server says whether a prompt fits. Old turns go whole until it does."""
         episode = view.episode
         for dropped in range(episode.dropped, max(len(episode.turns), 1)):
             request = self._service.request(episode.messages(dropped), episode.tools, sampling, seed)
-            if said := self._answer(request):
+            if said := self._answer(request, scope):
                 return replace(_as_reply(*said), prompt=Prompt("", (), dropped) if dropped else None)
         raise TooLong(
             f"The system prompt, the task and the latest turn do not fit the context of {self._name}. "
             "Shorten them, or raise the context: --context for Ollama, and otherwise the server's own setting."
         )
 
-    def _answer(self, request: dict[str, Any]) -> Said | None:
-        said: Said | None = self._cache.get(request) if self._cache else None
-        if not said and (said := self._patiently(partial(self._complete, request))) and self._cache:
-            self._cache.add(request, said)
+    def _answer(self, request: dict[str, Any], scope: object) -> Said | None:
+        """A reply is used again within its `scope`."""
+        cache, key = self._cache if scope else None, [[self._service.site.url, scope], request]
+        said: Said | None = cache.get(key) if cache else None
+        if not said and (said := self._patiently(partial(self._complete, request))) and cache:
+            cache.add(key, said)
         return said
 
     def _identify(self) -> object:

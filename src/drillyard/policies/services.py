@@ -24,7 +24,7 @@ class Service(Protocol):
     advice: str  # for a model that the server does not know
 
     def identify(self) -> object:
-        """What tells these weights from others that were once served under the same name."""
+        """What tells these weights from others that were once served under the same name, or something false."""
 
     def request(self, messages: list[Message], tools: Tools, sampling: Sampling, seed: int) -> Message: ...
 
@@ -52,7 +52,8 @@ class Ollama:
     def identify(self) -> object:
         names = (self._model.lower(), f"{self._model.lower()}:latest")
         listed = (self.site.find("/api/tags") or {}).get("models") or []
-        return [model.get("digest") for model in listed if model["name"].lower() in names]
+        here = [model for model in listed if model["name"].lower() in names and not model.get("remote_host")]
+        return [model["digest"] for model in here if model.get("digest")]
 
     def request(self, messages: list[Message], tools: Tools, sampling: Sampling, seed: int) -> Message:
         settings = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0, "min_p": 0, "seed": seed}
@@ -89,13 +90,12 @@ class OpenAi:
         if "llamacpp" not in owners:
             roots = [model.get("root") for model in listed if model.get("id") == self._model]
             folders = [Path(root) for root in roots if root and os.path.isabs(root)]  # which an export may replace
-            return roots + sorted(
-                file.stat().st_mtime_ns for folder in folders for file in folder.glob("*.safetensors")
-            )
+            times = sorted(file.stat().st_mtime_ns for folder in folders for file in folder.glob("*.safetensors"))
+            return times and roots + times
         # It answers to any name with whatever it has loaded.
         root = Site(self.site.url.removesuffix("/v1"), self.site.headers.get("Authorization", "")[7:], self._seconds)
         file = Path((root.find("/props") or {}).get("model_path", ""))
-        return [(model["id"], model.get("meta")) for model in listed], file.is_file() and file.stat().st_mtime_ns
+        return file.is_file() and ([(model["id"], model.get("meta")) for model in listed], file.stat().st_mtime_ns)
 
     def request(self, messages: list[Message], tools: Tools, sampling: Sampling, seed: int) -> Message:
         limit = "max_completion_tokens" if self.site.url == OPENAI else "max_tokens"

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -27,6 +28,7 @@ TAUGHT = "trained_rows.txt"
 MEMORY = "memory.json"
 LOCK = ".lock"
 UNBORN = ".starting"  # without run.json, it marks a folder whose run was killed before it began
+UNDER_WAY = ContextVar[str | None]("under_way", default=None)  # the id of the run that is being written
 log = logging.getLogger("drillyard")
 
 
@@ -75,7 +77,7 @@ class Run:
         handler = logging.FileHandler(self.path / "run.log", encoding="utf-8", errors="backslashreplace")
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         handler.handleError = lambda record: None  # type: ignore[method-assign]  # the run's own writes report a full disk
-        level = log.level
+        level, outer = log.level, UNDER_WAY.set(self.id)
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         try:
@@ -85,6 +87,7 @@ class Run:
             log.info("The run stopped.", exc_info=True)
             raise
         finally:
+            UNDER_WAY.reset(outer)
             log.setLevel(level)
             log.removeHandler(handler)
             handler.close()
