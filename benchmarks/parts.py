@@ -7,6 +7,7 @@ Each part takes a size and a folder, sets itself up, and returns the work to tim
 
 import json
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -129,6 +130,7 @@ def seconds(part, size):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # it stops the server, and a background job ignores it
     print("| Part | Size | Seconds | At ten times the size |\n|---|---|---|---|")
     for name in sys.argv[1:] or PARTS:
         part, size, unit = PARTS[name]

@@ -4,11 +4,11 @@ python benchmarks/soak.py [MINUTES]
 """
 
 import itertools
-import os
 import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import psutil
 from learning import devops
@@ -22,7 +22,8 @@ WINDOW = 300  # seconds
 def held():
     own = psutil.Process()
     counts = {"MB": own.memory_info().rss // 10**6, "files": own.num_fds(), "threads": own.num_threads()}
-    return counts | {"processes": len(own.children(recursive=True)), "temporary": len(os.listdir(tempfile.tempdir))}
+    temporary = list(Path(tempfile.tempdir).glob("*"))
+    return counts | {"processes": len(own.children(recursive=True)), "temporary": len(temporary)}
 
 
 def watch():

@@ -120,10 +120,10 @@ def test_sft_trains_on_calls_with_their_numbers_and_tools(model, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["ollama", "openai"])
-def test_tools_reasoning_and_calls_go_both_ways_with_a_server(kind, own_reply_cache):
+def test_tools_reasoning_and_calls_go_both_ways_with_a_server(kind, own_reply_cache, model):
     def answer(path, body):
         if body is None:
-            return None
+            return {"models": [{"name": "m", "digest": "1"}], "data": [{"id": "m", "root": model}]}
         arguments = [{"item": "tea"}, "{broken", {"item": "tea"}][turn := len(body["messages"]) // 2]
         arguments = json.dumps(arguments) if kind == "openai" and turn != 1 else arguments
         message = {"tool_calls": [{"function": {"name": "buy" if turn else "price", "arguments": arguments}}]}
