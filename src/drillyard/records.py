@@ -137,7 +137,7 @@ class Action(str):
         calls, reasoning = map(ToolCall.of, message.get("tool_calls") or ()), message.get("reasoning_content")
         return cls(message.get("content") or "", truncated, reasoning=reasoning or "", tool_calls=calls)
 
-    def saying(self, text: str) -> "Action":
+    def saying(self, text: str) -> Action:
         return Action(text, self.truncated, reasoning=self.reasoning, tool_calls=self.tool_calls)
 
     def message(self, turn: int = 0) -> Message:

@@ -11,14 +11,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from itertools import accumulate, groupby, pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
+
+lazy import torch
+lazy from torch import OutOfMemoryError, distributed, nn
 
 from drillyard.errors import DrillyardError, InputError, summary
 
-if TYPE_CHECKING:
-    from torch import nn
-
-T = TypeVar("T")
 BUCKET = 2**24  # gradient values in one exchange
 PATIENCE = timedelta(hours=4)  # for a slow process. A dead one is noticed at once, by its closed connection
 _PLACE: ContextVar[tuple[int, int]] = ContextVar("place", default=(0, 1))  # rank, and how many there are
@@ -40,19 +39,14 @@ def leads() -> bool:
 @contextmanager
 def joined() -> Iterator[None]:
     """Work with the other processes, if there are any."""
-    if launched()[1] > 1:
-        import torch
-        from torch import distributed
-
-        if not distributed.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-            distributed.init_process_group(backend, timeout=PATIENCE)
-            atexit.register(distributed.destroy_process_group)
-    with _placed(launched()):
+    if launched()[1] > 1 and not distributed.is_initialized():
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=PATIENCE)
+        atexit.register(distributed.destroy_process_group)
+    with _PLACE.set(launched()):
         yield
 
 
-def share(items: Sequence[T], costs: Iterable[int] | None = None) -> list[T]:
+def share[T](items: Sequence[T], costs: Iterable[int] | None = None) -> list[T]:
     """This process's stretch of the items. Each stretch costs about the same, and some may be empty."""
     rank, count = _PLACE.get()
     sums = list(accumulate([1] * len(items) if costs is None else costs, initial=0))
@@ -60,24 +54,24 @@ def share(items: Sequence[T], costs: Iterable[int] | None = None) -> list[T]:
     return [item for item, owner in zip(items, owners, strict=True) if owner == rank]
 
 
-def gather(items: list[T]) -> list[T]:
+def gather[T](items: list[T]) -> list[T]:
     """Those of every process, in the order of their ranks."""
     if size() == 1:
         return items
-    with _talking() as distributed:
+    with _talking():
         distributed.all_gather_object(parts := [list[T]() for _ in range(size())], items)
     return [item for part in parts for item in part]
 
 
-def led(job: Callable[[], T]) -> T:
+def led[T](job: Callable[[], T]) -> T:
     """Do it in the first process alone, and give every process its result."""
     if size() == 1:
         return job()
     box: list[Any] = [None]
     if leads():
-        with _placed((0, 1)):
+        with _PLACE.set((0, 1)):
             box = [job()]
-    with _talking() as distributed:
+    with _talking():
         distributed.broadcast_object_list(box, 0)
     result: T = box[0]
     return result
@@ -88,14 +82,12 @@ def require_same(what: str, value: object) -> None:
         raise InputError(f"The processes differ in their {what}. Start them all with the same command and files.")
 
 
-def sum_gradients(parameters: Sequence["nn.Parameter"]) -> None:
+def sum_gradients(parameters: Sequence[nn.Parameter]) -> None:
     """A weight keeps having no gradient only where no process has one for it."""
     if size() == 1:
         return
-    import torch
-
     used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
-    with _talking() as distributed:
+    with _talking():
         distributed.all_reduce(used)
         chosen = [parameter for parameter, count in zip(parameters, used.tolist(), strict=True) if count]
         ends = accumulate(parameter.numel() for parameter in chosen)
@@ -108,20 +100,9 @@ def sum_gradients(parameters: Sequence["nn.Parameter"]) -> None:
 
 
 @contextmanager
-def _placed(place: tuple[int, int]) -> Iterator[None]:
-    token = _PLACE.set(place)
+def _talking() -> Iterator[None]:
     try:
         yield
-    finally:
-        _PLACE.reset(token)
-
-
-@contextmanager
-def _talking() -> Iterator[Any]:
-    from torch import OutOfMemoryError, distributed
-
-    try:
-        yield distributed
     except OutOfMemoryError:
         raise
     except RuntimeError as error:

@@ -53,7 +53,7 @@ class Site:
             raise Refused(url, got.status_code, self.scrubbed(content), got.headers.get("Retry-After", ""))
         try:
             return json.loads(content)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise Unavailable(f"{url} did not answer in JSON: {self.scrubbed(content)[:80]!r}") from None
 
     def find(self, path: str) -> Any:

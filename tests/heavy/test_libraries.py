@@ -1,4 +1,4 @@
-"""Against other people's libraries, which the `benchmarks` extra installs."""
+"""Against other people's libraries, which `.ci/full` installs."""
 
 import runpy
 

@@ -62,7 +62,7 @@ def _tensor(values: Any) -> Tensor:
         return values.detach()
     try:
         return torch.from_numpy(np.array(values))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(
             "A tuple of data must hold tables of numbers, as (inputs, targets). Give records as a list."
         ) from None

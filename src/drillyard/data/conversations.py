@@ -115,7 +115,7 @@ def _check_columns(row: RawRow, values: Mapping[str, Any], columns: Mapping[str,
             )
 
 
-def _add(corpus: Corpus, row: "_Reader", split: Split, default: str | None) -> None:
+def _add(corpus: Corpus, row: _Reader, split: Split, default: str | None) -> None:
     agent = row.text("agent").strip() or default
     messages = row.messages(agent)
     text = "" if messages else row.text("text")
@@ -184,7 +184,7 @@ class _Reader:
         value = self.unread.pop("tools", None)
         try:
             return () if is_blank(value) else tuple(map(tool_schema, self._structure(value)))
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise self._error("tools must be a list of JSON schemas. If it is not, pass --columns tools=") from None
 
     def _structure(self, value: Any) -> Any:
@@ -221,7 +221,7 @@ class _Reader:
             try:
                 # pandas writes a list into a cell as Python spells it.
                 value = ast.literal_eval(value) if value.startswith("[{'") else NUMBERS_AS_TEXT.decode(value)
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
                 raise self._error(f"{name} must be a list of messages, which in a table's cell is JSON") from None
         if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
             raise self._error(f"{name} must be a list of messages, each with a role and content")

@@ -11,6 +11,8 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+lazy import pyarrow.parquet
+
 from drillyard.errors import InputError, summary
 
 LARGEST = 2**31  # bytes of a file
@@ -240,8 +242,6 @@ def _header(lines: list[str], separators: str, expected: Collection[str], paired
 
 
 def _parquet(path: Path, label: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet  # slow to import
-
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             if len(set(names := file.schema_arrow.names)) < len(names):

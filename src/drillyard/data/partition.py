@@ -4,7 +4,7 @@ import hashlib
 import random
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 
 class Keyed(Protocol):
@@ -13,9 +13,6 @@ class Keyed(Protocol):
 
     @property
     def prompt(self) -> str: ...
-
-
-R = TypeVar("R", bound=Keyed)
 
 
 def key_of(text: str) -> str:
@@ -28,7 +25,9 @@ def plain(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def hold_out(rows: Sequence[R], given: Sequence[R], share: float, most: int, seed: str) -> tuple[list[R], list[R]]:
+def hold_out[R: Keyed](
+    rows: Sequence[R], given: Sequence[R], share: float, most: int, seed: str
+) -> tuple[list[R], list[R]]:
     """The rows that stay, and about `share` of those of each agent that has none among the `given` held-out rows.
 
     Rows with one prompt stay together, so none is on both sides. Every agent keeps a row to train on.
@@ -61,7 +60,7 @@ def quotas(rows: Sequence[Keyed], balance: bool, most: int | None) -> dict[str |
     return {agent: min(size, most or size) for agent, size in sizes.items()}
 
 
-def epoch_order(rows: Sequence[R], sizes: dict[str | None, int], seed: int, epoch: int) -> list[R]:
+def epoch_order[R: Keyed](rows: Sequence[R], sizes: dict[str | None, int], seed: int, epoch: int) -> list[R]:
     """An agent's rows come round in turn from epoch to epoch, so a cap wastes none and a repeat favours none."""
     by_agent: dict[str | None, list[R]] = {}
     for row in rows:

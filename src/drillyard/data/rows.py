@@ -53,7 +53,7 @@ class Rows:
         places = (divmod(index, len(rows)) for index in range(start, start + count))
         return [rows[_order(len(rows), f"{seed}/epoch/{epoch}")[index]] for epoch, index in places]
 
-    def unseen_by(self, taught: Set[str]) -> "Rows":
+    def unseen_by(self, taught: Set[str]) -> Rows:
         """Without the held-out rows that have one of these keys."""
         held = {split: [row for row in rows if row.key not in taught] for split, rows in self.splits.items()}
         return replace(self, splits=held | {"train": self.splits["train"]})
@@ -120,7 +120,7 @@ def _rows(source: Source, columns: Mapping[str, str], prompts: bool) -> Iterator
     for raw in _unwrapped(list(read_rows(source.path, source.label, {*QUESTIONS, *aliases.values()}))):
         try:
             row = Row(typed(raw.values))
-        except (RecursionError, ValueError):
+        except RecursionError, ValueError:
             raise InputError(f"{raw.place}: this row is nested too deeply, or has a number too long to read.") from None
         row.place, row.spellings = raw.place, raw.spellings
         row.name = raw.place.replace(source.label, "/".join(filter(None, [source.agent, source.path.name])), 1)

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
+lazy from httpx2 import TransportError
+lazy from huggingface_hub import hf_hub_download, list_repo_files
+lazy from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
+
 from drillyard.data.files import READERS
 from drillyard.errors import DrillyardError, InputError, summary
 from drillyard.records import Split
@@ -58,10 +62,6 @@ def _walk(path: Path) -> Iterator[str]:
 
 def _from_hub(name: str, only: str | None, cache: str | None) -> list[Source]:
     """The data set's own files are read, so no loader changes their text and none of its code runs."""
-    from httpx2 import TransportError
-    from huggingface_hub import hf_hub_download, list_repo_files
-    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
-
     try:
         files, others = _data_files(name, list_repo_files(name, repo_type="dataset"), only)
         meanings = _meanings(files)

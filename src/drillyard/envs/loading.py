@@ -14,6 +14,7 @@ from typing import Any
 
 from drillyard.envs.base import Env
 from drillyard.errors import InputError, blame, unknown
+lazy from drillyard.envs.remote.discovery import discover
 
 BUILT_IN = {name: f"drillyard.envs.{name}.env:{name.title()}" for name in ("devops", "detective", "code")}
 
@@ -59,8 +60,6 @@ def find(env: str | type[Env]) -> tuple[str, type[Env]]:
         cls = _checked(env, repr(env))
         return f"{cls.__module__}:{cls.__qualname__}", cls
     if env.startswith(("http://", "https://", "ws://", "wss://")):
-        from drillyard.envs.remote.discovery import discover  # its libraries are slow to import
-
         return env, discover(env)
     if env.endswith(".py"):
         raise InputError(f"Name the class too, as in {env}:MyEnv.")

@@ -28,7 +28,7 @@ class Example:
     prompt: str  # a digest
     key: str
     place: str
-    pieces: tuple[tuple["array[int]", "array[int]"], ...]  # ids, and the positions of the targets
+    pieces: tuple[tuple[array[int], array[int]], ...]  # ids, and the positions of the targets
 
     @property
     def tokens(self) -> int:
@@ -41,7 +41,7 @@ class Example:
     def samples(self) -> list[Sample]:
         return [Sample(tuple(ids), tuple(at), tuple(plain_draw(ids[index]) for index in at)) for ids, at in self.pieces]
 
-    def recast(self, old: int, new: int) -> "Example":
+    def recast(self, old: int, new: int) -> Example:
         """With another agent's token."""
         pieces = ((array("i", (new if id == old else id for id in ids)), at) for ids, at in self.pieces)
         return replace(self, pieces=tuple(pieces))

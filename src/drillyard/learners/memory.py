@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypedDict
 
 import numpy as np
+lazy from bm25s import BM25
 
 from drillyard.errors import TooLong
 from drillyard.policies.base import Policy, View
@@ -30,7 +31,7 @@ class Memory:
     shown: int
     room: int
 
-    def after(self, episodes: Iterable[Episode], capacity: int) -> "Memory":
+    def after(self, episodes: Iterable[Episode], capacity: int) -> Memory:
         """A task keeps its best episode. Past the capacity, the oldest go."""
         entries = {(entry["task"], entry["messages"][0]["content"]): entry for entry in self.entries}
         for episode in episodes:
@@ -77,8 +78,6 @@ class Memory:
     @cached_property
     def _index(self) -> tuple[list[int], Any]:
         """The entry that each document comes from, and the index of the documents."""
-        from bm25s import BM25  # slow to import
-
         documents = [
             (number, _words([message]))
             for number, entry in enumerate(self.entries)

@@ -19,7 +19,7 @@ def read_agents(folder: Path) -> tuple[dict[str, str], str | None]:
     try:
         saved = json.loads((folder / FILE).read_bytes()) if (folder / FILE).is_file() else {"tokens": {}}
         return dict(saved["tokens"]), saved.get("default")
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InputError(f"{folder / FILE} is damaged: it must be JSON that lists the agents' tokens.") from None
 
 

@@ -20,7 +20,7 @@ class Branch:
     def __len__(self) -> int:
         return len(self.path) - self.start
 
-    def pieces(self, size: int) -> Iterator["Branch"]:
+    def pieces(self, size: int) -> Iterator[Branch]:
         """The same new nodes, at most `size` to a branch."""
         for start in range(self.start, len(self.path), size):
             yield Branch(self.path[: start + size], start)
@@ -77,7 +77,7 @@ class Forest:
             previous = current
         return count
 
-    def pruned(self, sequences: Iterable[Sequence[int]]) -> tuple["Forest", list[int]]:
+    def pruned(self, sequences: Iterable[Sequence[int]]) -> tuple[Forest, list[int]]:
         """A forest of what this one has of the sequences, and the number that each of its nodes has here."""
         forest, origins = Forest(), []
         for tokens in sequences:

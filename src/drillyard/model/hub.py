@@ -52,7 +52,7 @@ def base_of(folder: Path) -> str | None:
     try:
         settings = json.loads(config.read_bytes())
         base = str(settings["base_model_name_or_path"])
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InputError(f"{config} is damaged: it must be JSON that names base_model_name_or_path.") from None
     if settings.get("num_virtual_tokens"):
         raise InputError(f"The adapter in {folder} is a learned prompt, which cannot be run here. Give a LoRA adapter.")
@@ -78,7 +78,7 @@ def licence_of(name: str, cache: str | None) -> str | None:
             else hf_hub_download(name, "README.md", cache_dir=cache, local_files_only=_is_offline(name))
         )
         licence = (metadata_load(file) or {}).get("license")
-    except (OSError, ValueError, TransportError, YAMLError):
+    except OSError, ValueError, TransportError, YAMLError:
         return None
     return licence if isinstance(licence, str) else None
 
@@ -88,7 +88,7 @@ def _is_offline(name: str) -> bool:
     if not Path(name).is_dir():
         try:
             get_hf_file_metadata(hf_hub_url(name, "config.json"))
-        except (TransportError, OfflineModeIsEnabled):
+        except TransportError, OfflineModeIsEnabled:
             return True
         except HfHubHTTPError:  # it answers, and loading meets the same refusal unless the model is cached
             pass

@@ -62,7 +62,7 @@ class Projection:
         self._weights: list[Tensor] = [base.weight.detach() for base in bases]
         self._pack = pack
         self._bias = None if bases[0].bias is None else torch.cat([base.bias.detach() for base in bases])
-        places = map(_Adapted, layers, range(len(layers)), _spans(ranks), _spans(widths))
+        places = map(_Adapted, layers, range(len(layers)), _spans(ranks), _spans(widths), strict=True)
         self._adapted = list(compress(places, ranks))
         self.factors = [part["default"].weight for own, *_ in self._adapted for part in (own.lora_A, own.lora_B)]
         self.rank, self.width = sum(ranks), sum(widths)

@@ -163,7 +163,7 @@ class Network:
         self._value_head.load_state_dict(load_file(folder / VALUE_HEAD) if (folder / VALUE_HEAD).is_file() else zeros)
         self.trainable |= dict(self._value_head.named_parameters("value_head"))
 
-    def base(self) -> "Network":
+    def base(self) -> Network:
         """A view of the same weights for use within `without_adapter`. It plays no agent."""
         adapted = self._lm is not self.model
         if getattr(self.model.peft_config["default"], "bias", "none") != "none" if adapted else self.trainable:

@@ -26,7 +26,7 @@ class Best:
         figures: Mapping[str, Any],
         weights: Callable[[], Mapping[str, Tensor]],
         options: StepOptions,
-    ) -> "Best":
+    ) -> Best:
         best = replace(self, stale=self.stale + 1)
         if loss < (math.inf if self.mark is None else self.mark) - options.min_delta:
             best = replace(best, stale=0, mark=loss)

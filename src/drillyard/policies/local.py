@@ -43,7 +43,15 @@ class LocalPolicy:
             for prompt, view in zip(prompts, views, strict=True)
         ]
         tools = [view.episode.tools for view in views]
-        return list(map(self.sampler.network.chat.reply, prompts, self.sampler.sample(requests, self.sampling), tools))
+        return list(
+            map(
+                self.sampler.network.chat.reply,
+                prompts,
+                self.sampler.sample(requests, self.sampling),
+                tools,
+                strict=True,
+            )
+        )
 
 
 class BorrowedPolicy:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from multiprocessing.pool import ThreadPool
-from typing import Any, TypeVar
+from typing import Any
 
 from drillyard.errors import DrillyardError, InputError, TooLong, Unavailable
 from drillyard.options import ReplyOptions
@@ -19,7 +19,6 @@ from drillyard.records import Action, Prompt, Reply, Sampling
 from drillyard.runs.folder import UNDER_WAY
 from drillyard.web import Refused
 
-T = TypeVar("T")
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0  # seconds before a retry
 TOO_LONG = re.compile(r"(?i)context.(length|size|window)|prompt (is )?too long")
 
@@ -64,7 +63,7 @@ class Served:
     def _identify(self) -> object:
         try:
             return self._service.identify()
-        except (LookupError, TypeError, AttributeError):
+        except LookupError, TypeError, AttributeError:
             raise Unavailable(f"{self._service.site.url} sent something that is not a list of models") from None
 
     def _complete(self, request: dict[str, Any]) -> Said | None:
@@ -77,11 +76,11 @@ class Served:
             raise
         try:
             return self._service.read(answer)
-        except (LookupError, TypeError, ValueError, AttributeError):
+        except LookupError, TypeError, ValueError, AttributeError:
             said = site.scrubbed(json.dumps(answer).encode())[:200]
             raise Unavailable(f"{site.url} sent something that is not a reply: {said}") from None
 
-    def _patiently(self, job: Callable[[], T]) -> T:
+    def _patiently[T](self, job: Callable[[], T]) -> T:
         for attempt in count():
             try:
                 return job()

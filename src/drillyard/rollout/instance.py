@@ -16,7 +16,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from drillyard.envs.base import Env
 from drillyard.envs.loading import Recipe
@@ -25,8 +25,6 @@ from drillyard.records import Action, Episode, Message, Observation, Rules, Step
 from drillyard.rollout.awaiting import finished
 from drillyard.rollout.tools import Toolbox
 from drillyard.rollout.values import added, as_columns, is_number, label, one_each, plain
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Instance:
         self._call = ("__init__", time.monotonic())  # the latest, and when it began
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
+    def submit[T](self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         self.restart_clock()
         self._jobs.put((job, future))
@@ -61,7 +59,7 @@ class Instance:
     def restart_clock(self) -> None:
         self._call = (self._call[0], time.monotonic())
 
-    def wait(self, future: Future[T]) -> T:
+    def wait[T](self, future: Future[T]) -> T:
         if self.pauses(future):
             raise InputError(f"{self._name(self._call[0])} asks another player, which only reset, step and score can.")
         return future.result()

@@ -26,7 +26,7 @@ class Grader:
     state: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(global_step=0, max_steps=1, epoch=0.0))
 
     @classmethod
-    def of(cls, rewards: Iterable[Function], solved: Function | None) -> "Grader":
+    def of(cls, rewards: Iterable[Function], solved: Function | None) -> Grader:
         named: dict[str, Function] = {}
         for function in rewards:
             name = _name(function)
@@ -76,8 +76,8 @@ class Grader:
                 if not (value is None or (isinstance(value, float) and math.isnan(value))):  # it does not apply
                     own |= as_columns(value, name, name)
         if self.solved:
-            episodes = list(map(self._decided, episodes, call(self.solved)))
-        return list(map(rewarded, episodes, columns, logged))
+            episodes = list(map(self._decided, episodes, call(self.solved), strict=True))
+        return list(map(rewarded, episodes, columns, logged, strict=True))
 
     def _decided(self, episode: Episode, truth: Any) -> Episode:
         if truth not in (True, False, None):

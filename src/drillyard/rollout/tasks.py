@@ -42,7 +42,7 @@ class Curriculum:
         turn = random.Random(seed).randrange(len(mix))
         return draw_tasks(count, "train", mix[turn:] + mix[:turn], seed)
 
-    def after(self, episodes: Iterable[Episode]) -> "Curriculum":
+    def after(self, episodes: Iterable[Episode]) -> Curriculum:
         newest = self.levels[self.opened - 1]
         played = (episode for episode in episodes if episode.task.level == newest and episode.outcome != "unavailable")
         merits = (episode.reward if self.by_reward else episode.solved for episode in played)

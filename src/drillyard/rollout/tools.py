@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
+lazy from jsonschema import Draft202012Validator, SchemaError
 
 from drillyard.errors import InputError, unknown
 from drillyard.records import Message, Observation, Reply, ToolCall, tool_schema
@@ -50,8 +51,6 @@ class Toolbox:
         return [{"role": "tool", "content": fault or other} for fault in faults] if any(faults) else ""
 
     def _fault(self, call: ToolCall) -> str:
-        from jsonschema import Draft202012Validator, SchemaError  # slow to import
-
         if call.name not in self._parameters:
             return str(unknown("tool", call.name[:100], self._parameters))
         try:

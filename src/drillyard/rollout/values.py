@@ -13,7 +13,7 @@ from drillyard.records import Episode
 def is_number(value: object) -> bool:
     try:
         return math.isfinite(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return False
 
 
@@ -54,5 +54,5 @@ def plain(data: dict[str, Any]) -> dict[str, Any]:
     """A copy in strict JSON, since the environment may go on changing its own. What JSON cannot hold becomes text."""
     try:
         return dict(json.loads(json.dumps(data, default=repr), parse_constant=str)) if data else {}
-    except (TypeError, ValueError):  # keys that are not text, or a cycle
+    except TypeError, ValueError:  # keys that are not text, or a cycle
         return {str(key): value if isinstance(value, str) else repr(value) for key, value in data.items()}

@@ -41,7 +41,7 @@ class Run:
             about = json.loads((path / "run.json").read_bytes())
             format, self.id, self.verb = about["format"], about["id"], about["verb"]
             self.about: Mapping[str, Any] = about
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+        except FileNotFoundError, NotADirectoryError, ValueError, KeyError:
             raise InputError(f"{path} is not a run folder: it has no readable run.json.") from None
         if format > FORMAT:
             raise InputError(f"{path} has format {format}, and this release reads up to {FORMAT}. Upgrade drillyard.")
@@ -77,17 +77,16 @@ class Run:
         handler = logging.FileHandler(self.path / "run.log", encoding="utf-8", errors="backslashreplace")
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         handler.handleError = lambda record: None  # type: ignore[method-assign]  # the run's own writes report a full disk
-        level, outer = log.level, UNDER_WAY.set(self.id)
+        level = log.level
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         try:
-            with lock:
+            with lock, UNDER_WAY.set(self.id):
                 yield
         except BaseException:
             log.info("The run stopped.", exc_info=True)
             raise
         finally:
-            UNDER_WAY.reset(outer)
             log.setLevel(level)
             log.removeHandler(handler)
             handler.close()
@@ -119,7 +118,7 @@ class Run:
     def report(self) -> dict[str, Any] | None:
         try:
             return dict(json.loads(file.read_bytes())) if (file := self.path / "report.json").is_file() else None
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise InputError(f"{file} is damaged. Write it again with `drillyard resume {self.path}`.") from None
 
     def taught(self) -> set[str]:

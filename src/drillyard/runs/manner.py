@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from drillyard.errors import InputError
 from drillyard.records import Message, Thinking
@@ -12,7 +12,6 @@ from drillyard.runs.files import write_text
 from drillyard.runs.folder import Run
 from drillyard.runs.store import Store
 
-T = TypeVar("T")
 MANNER = "manner.json"
 
 
@@ -44,7 +43,7 @@ class Manner:
     def read(cls, folder: Path) -> Self:
         try:
             return cls(**json.loads((folder / MANNER).read_bytes())) if (folder / MANNER).is_file() else cls()
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise InputError(
                 f"{folder / MANNER} is damaged. Remove it, or write it again with `drillyard resume`."
             ) from None
@@ -53,6 +52,6 @@ class Manner:
         write_text(folder / MANNER, json.dumps(asdict(self), indent=2) + "\n")
 
 
-def common(values: Iterable[T], otherwise: T) -> T:
+def common[T](values: Iterable[T], otherwise: T) -> T:
     first = next(values := iter(values), otherwise)
     return first if all(value == first for value in values) else otherwise

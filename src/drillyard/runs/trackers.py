@@ -1,9 +1,11 @@
 """Metrics for TensorBoard and for Weights & Biases."""
 
-import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+lazy import wandb
+lazy from torch.utils.tensorboard import SummaryWriter
 
 from drillyard.errors import DrillyardError, summary
 from drillyard.options import StepOptions
@@ -30,12 +32,10 @@ def tracking(run: Run, options: StepOptions, step: int) -> Iterator[Tracker]:
 
 
 def _tensorboard(run: Run, step: int) -> Any:
-    writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
-    return writer(run.path / "tensorboard", purge_step=step + 1)
+    return SummaryWriter(run.path / "tensorboard", purge_step=step + 1)
 
 
 def _wandb(run: Run, project: str) -> Any:
-    wandb = importlib.import_module("wandb")
     try:
         return wandb.init(
             project=project, id=run.id, name=run.path.name, dir=run.path, resume="allow", config=run.config()

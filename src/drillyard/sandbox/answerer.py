@@ -5,13 +5,10 @@ Nothing here is trusted, since the answer shares the process. It never learns wh
 
 import os
 import sys
+lazy from collections.abc import Callable
+lazy from typing import Any, BinaryIO
 
 from drillyard.sandbox import plain
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:  # typing is slow to import
-    from collections.abc import Callable
-    from typing import Any, BinaryIO
 
 FILE = "<answer>"
 UNCOUNTED = (os.path.dirname(os.__file__), "<frozen", "<drillyard")
@@ -27,14 +24,14 @@ class Meter:
     def __init__(self, limit: int) -> None:
         self.limit, self.count = limit, 0
 
-    def run(self, job: "Callable[[], bytes]") -> bytes:
-        def line(frame: "Any", event: str, argument: object) -> "Any":
+    def run(self, job: Callable[[], bytes]) -> bytes:
+        def line(frame: Any, event: str, argument: object) -> Any:
             self.count += event == "line"
             if self.count > self.limit:
                 raise TooSlow
             return line
 
-        def call(frame: "Any", event: str, argument: object) -> "Any":
+        def call(frame: Any, event: str, argument: object) -> Any:
             return None if frame.f_code.co_filename.startswith(UNCOUNTED) else line
 
         sys.settrace(call)
@@ -47,12 +44,12 @@ class Meter:
             sys.settrace(None)
 
 
-def serve(requests: "BinaryIO", replies: "BinaryIO", job: "Any") -> None:
+def serve(requests: BinaryIO, replies: BinaryIO, job: Any) -> None:
     """Each reply is two lines: a status with the count and any error, and the result with the arguments after it."""
     source, limit = job
     names: dict[str, Any] = {"__name__": "solution"}
 
-    def attempt(work: "Callable[[], bytes]") -> None:
+    def attempt(work: Callable[[], bytes]) -> None:
         meter = Meter(limit)
         try:
             status, result = ("ok", "", "", 0), meter.run(work)

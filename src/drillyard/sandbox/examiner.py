@@ -1,12 +1,9 @@
 """Runs in the tests' sandbox. The names under test are proxies, which call the answer in its own."""
 
 import builtins
+lazy from typing import Any, BinaryIO
 
 from drillyard.sandbox import plain
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:  # typing is slow to import
-    from typing import Any, BinaryIO
 
 
 class Failed(BaseException):
@@ -14,14 +11,14 @@ class Failed(BaseException):
 
 
 class Answer:
-    def __init__(self, replies: "BinaryIO", requests: "BinaryIO") -> None:
+    def __init__(self, replies: BinaryIO, requests: BinaryIO) -> None:
         self._replies, self._requests = replies, requests
         self.operations, self.compiles, self.called = 0, True, False
         self.fatal = ""  # why no more calls can be made
         self.failed, self.note = False, ""  # of the test under way
         self.raised: BaseException | None = None
 
-    def proxy(self, name: str) -> "Any":
+    def proxy(self, name: str) -> Any:
         def call(*arguments: object, **keywords: object) -> object:
             self.called = True
             request = plain.dumps((name, arguments, keywords))
@@ -73,7 +70,7 @@ class Answer:
         return Failed()
 
 
-def examine(replies: "BinaryIO", requests: "BinaryIO", job: "Any") -> dict[str, object]:
+def examine(replies: BinaryIO, requests: BinaryIO, job: Any) -> dict[str, object]:
     """For each test None where it passed, or else what went wrong. `fault` is one that is not the answer's."""
     helpers, proxied, steps = job
     if replies.readline(10) != b"ready\n":
@@ -81,7 +78,7 @@ def examine(replies: "BinaryIO", requests: "BinaryIO", job: "Any") -> dict[str, 
     answer, results = Answer(replies, requests), list[str | None]()
     try:
         answer.receive()
-    except (Exception, Failed):  # noqa: BLE001  # it does not load
+    except Exception, Failed:  # noqa: BLE001  # it does not load
         answer.fatal = answer.note
     names: dict[str, object] = {"__name__": "tests"}
     for number, (code, is_test) in enumerate([(helpers, False), *steps]):

@@ -4,15 +4,12 @@ import _signal as signal  # type: ignore[import-not-found]  # `signal` is slow t
 import marshal
 import os
 import resource
+lazy from typing import Any
 
 from drillyard.sandbox import answerer, examiner, supervisor
 
-TYPE_CHECKING = False  # `typing` is slow to import
-if TYPE_CHECKING:
-    from typing import Any
 
-
-def watch(child: int, pipes: tuple[int, int], terms: "dict[str, Any]") -> None:
+def watch(child: int, pipes: tuple[int, int], terms: dict[str, Any]) -> None:
     def end(*_: object) -> None:
         supervisor.kill(child)
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -33,7 +30,7 @@ def watch(child: int, pipes: tuple[int, int], terms: "dict[str, Any]") -> None:
     end()
 
 
-def main(role: str, terms: "dict[str, Any]", pipes: tuple[int, int], job: object) -> None:
+def main(role: str, terms: dict[str, Any], pipes: tuple[int, int], job: object) -> None:
     supervisor.move_in(terms)
     if child := os.fork():
         watch(child, pipes, terms)

@@ -13,6 +13,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+lazy from py_landlock import AccessFs, PathBeneathAttr, RulesetAttr, add_rule, create_ruleset, get_abi_version
+lazy from py_landlock.abi import get_supported_fs
+lazy from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, SyscallFilter
+
 from drillyard.errors import Unavailable, summary
 
 DEVICES = [Path("/dev", name) for name in ("null", "zero", "urandom", "random")]
@@ -50,9 +54,6 @@ def rules(stack: ExitStack, readable: Sequence[Path], workspace: str) -> tuple[i
 
 
 def _ruleset(stack: ExitStack, readable: Sequence[Path], workspace: Path) -> int:
-    from py_landlock import AccessFs, PathBeneathAttr, RulesetAttr, add_rule, create_ruleset, get_abi_version
-    from py_landlock.abi import get_supported_fs
-
     known, read = get_supported_fs(get_abi_version()), AccessFs.READ_FILE | AccessFs.EXECUTE
     ruleset = create_ruleset(RulesetAttr(handled_access_fs=known))
     stack.callback(os.close, ruleset)
@@ -70,8 +71,6 @@ def _ruleset(stack: ExitStack, readable: Sequence[Path], workspace: Path) -> int
 
 @cache
 def _filter() -> bytes:
-    from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, SyscallFilter
-
     allowed: list[tuple[Any, ...]] = [(name,) for name in ALLOWED.split()]
     allowed += [("fcntl", Arg(1, MASKED_EQ, 0xFFFFFFFF, value)) for value in CONTROLS]
     allowed += [("ioctl", Arg(1, MASKED_EQ, 0xFFFFFFFF, value)) for value in QUERIES]

@@ -22,7 +22,7 @@ def loads(line: bytes) -> object:
     try:
         words = line.decode("ascii").split()[::-1]
         value = _read(words)
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, MemoryError):
+    except ValueError, TypeError, LookupError, OverflowError, RecursionError, MemoryError:
         raise NotPlain("it is not plain data") from None
     if words or not line.endswith(b"\n"):
         raise NotPlain("it is not plain data, or is over 16 MB")

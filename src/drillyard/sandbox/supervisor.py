@@ -11,10 +11,7 @@ import os
 import resource
 import sys
 import time
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+lazy from typing import Any
 
 ISOLATED = os.getpid() == 1
 SPARE_PROCESSES = 2048  # where the limit counts all of the user's own processes too
@@ -34,7 +31,7 @@ def give_up_privileges(user: int) -> None:
             raise OSError("cannot protect the supervisor")
 
 
-def move_in(terms: "dict[str, Any]") -> None:
+def move_in(terms: dict[str, Any]) -> None:
     """Root becomes a spare user. Where that one could not reach Python, `landlock` does it in another way."""
     walled_root = isinstance(terms["rules"], tuple) and os.getuid() == 0
     terms["alone"] = ISOLATED or walled_root  # with a count of processes to itself
@@ -46,7 +43,7 @@ def move_in(terms: "dict[str, Any]") -> None:
         give_up_privileges(terms["user"])
 
 
-def confine(terms: "dict[str, Any]") -> None:
+def confine(terms: dict[str, Any]) -> None:
     """Put this process under the sandbox's limits, and under its rules if it has any."""
     rules, caps = terms["rules"], {resource.RLIMIT_FSIZE: terms["file_size"], resource.RLIMIT_CORE: 0}
     if sys.platform == "linux":
@@ -75,7 +72,7 @@ def landlock(user: int, ruleset: int, program: bytes) -> None:
 
     libc, code = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(program)
 
-    def call(function: "Any", *arguments: "Any") -> None:
+    def call(function: Any, *arguments: Any) -> None:
         padded = (*arguments, 0, 0, 0, 0)[:5]
         if function(*(ctypes.c_long(each) if isinstance(each, int) else each for each in padded)):
             raise OSError(ctypes.get_errno(), "cannot confine the command")
@@ -91,7 +88,7 @@ def landlock(user: int, ruleset: int, program: bytes) -> None:
     call(libc.prctl, 22, 2, (ctypes.c_ulong * 2)(len(program) // 8, ctypes.addressof(code)))  # PR_SET_SECCOMP
 
 
-def start(command: bytes, output: int, terms: "dict[str, Any]") -> int:
+def start(command: bytes, output: int, terms: dict[str, Any]) -> int:
     """Raises where the command could not be confined, which must not look like a command that failed."""
     news, tell = os.pipe()  # closed by exec
     if child := os.fork():
@@ -119,7 +116,7 @@ def start(command: bytes, output: int, terms: "dict[str, Any]") -> int:
         os._exit(126)
 
 
-def is_overfull(terms: "dict[str, Any]") -> bool:
+def is_overfull(terms: dict[str, Any]) -> bool:
     """Only bubblewrap's workspace has a size of its own. One that cannot be measured counts as too large."""
     folders, size = ["."] if terms["rules"] else [], 0
     while folders and size <= terms["disk"]:
@@ -135,7 +132,7 @@ def is_overfull(terms: "dict[str, Any]") -> bool:
     return bool(size > terms["disk"])
 
 
-def finish(child: int, terms: "dict[str, Any]") -> int:
+def finish(child: int, terms: dict[str, Any]) -> int:
     """The exit status, or -1 where time ran out."""
     deadline, measured = time.monotonic() + terms["seconds"], time.monotonic()
     while (left := deadline - time.monotonic()) > 0:
@@ -165,7 +162,7 @@ def new_output() -> int:
 def kill(group: int) -> None:
     try:  # noqa: SIM105  # contextlib is slow to import
         os.killpg(group, signal.SIGKILL)
-    except (ProcessLookupError, PermissionError):  # macOS says the second of a group that has ended
+    except ProcessLookupError, PermissionError:  # macOS says the second of a group that has ended
         pass
 
 
@@ -222,7 +219,7 @@ def serve() -> None:
     leave(terms)
 
 
-def leave(terms: "dict[str, Any]") -> None:
+def leave(terms: dict[str, Any]) -> None:
     """The owner removes the workspace too, unless it has been killed."""
     if terms["folder"]:
         os.execv("/bin/rm", ["rm", "-rf", terms["folder"]])

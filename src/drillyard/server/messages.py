@@ -3,14 +3,13 @@
 import json
 import secrets
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from drillyard.records import Split, Task
 from drillyard.rollout.tasks import SPAN
 
-M = TypeVar("M", bound=BaseModel)
 STATUS = {"CAPACITY_REACHED": 503, "EXECUTION_ERROR": 500, "SESSION_ERROR": 409, "TOO_LARGE": 413}
 
 
@@ -61,14 +60,14 @@ class State(BaseModel):
 def parsed(content: str | bytes) -> dict[str, Any]:
     try:
         value = json.loads(content or "{}")
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise Refusal("INVALID_JSON", "The request is not valid JSON.") from None
     if not isinstance(value, dict):
         raise Refusal("VALIDATION_ERROR", "The request must be a JSON object.")
     return value
 
 
-def checked(kind: type[M], value: object) -> M:
+def checked[M: BaseModel](kind: type[M], value: object) -> M:
     try:
         return kind.model_validate(value)
     except ValidationError as error:

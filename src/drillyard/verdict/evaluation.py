@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from drillyard.errors import DrillyardError
 from drillyard.records import Entry, Episode
 from drillyard.verdict.intervals import paired_mean, paired_success, wilson
 
-K = TypeVar("K")
 Figures = dict[str, Any]
 MOSTLY = 0.75
 ENDS = 50  # episodes at either end of training
@@ -108,7 +107,7 @@ def _reward(episodes: Iterable[Episode]) -> float | None:
     return fmean(rewards) if rewards else None
 
 
-def grouped(items: Iterable[Any], key: Callable[[Any], K]) -> dict[K, list[Any]]:
+def grouped[K](items: Iterable[Any], key: Callable[[Any], K]) -> dict[K, list[Any]]:
     groups: dict[K, list[Any]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

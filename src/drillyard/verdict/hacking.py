@@ -29,7 +29,7 @@ class Stretch:
     columns: Counter[str]
 
     @classmethod
-    def of(cls, parts: Sequence[Figures]) -> "Stretch":
+    def of(cls, parts: Sequence[Figures]) -> Stretch:
         count, columns = sum(part["episodes"] for part in parts), Counter[str]()
         mean = sum(part["episodes"] * part["reward"] for part in parts) / count
         variance = sum(part["episodes"] * (part["variance"] + (part["reward"] - mean) ** 2) for part in parts) / count

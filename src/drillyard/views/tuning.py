@@ -84,5 +84,5 @@ def _some(names: Sequence[str]) -> str:
 
 def _aligned(table: Table) -> list[str]:
     widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
-    rows = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in table)
+    rows = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)] for row in table)
     return ["  ".join(row).rstrip() for row in rows]

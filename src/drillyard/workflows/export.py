@@ -13,6 +13,9 @@ from drillyard.runs.folder import MEMORY, Run, model_source, require_free
 from drillyard.runs.manner import MANNER, Manner
 from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.settings import settle
+lazy from drillyard.model.exporting import Exporter
+lazy from drillyard.model.loading import choose_agent, load_chat
+lazy from drillyard.workflows.cards import write_card
 
 QUESTIONS = ["Hello", "What should I do next?", "Error 404: the file 'café.txt' is missing.\nHelp!"]
 
@@ -50,10 +53,6 @@ def finished_run(name: str | os.PathLike[str]) -> Run:
 
 def write_export(run: Run, folder: Path, options: ExportOptions, repo: str | None = None) -> float:
     """Returns how far its logits are from the run's."""
-    from drillyard.model.exporting import Exporter  # torch takes seconds to import
-    from drillyard.model.loading import choose_agent, load_chat
-    from drillyard.workflows.cards import write_card
-
     manner = Manner.read(source := Path(model_source(str(run.path))))
     if run.verb == "train" and not (source / MANNER).exists():  # a run of release 0.1.0
         if not (store := run.stored()):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from drillyard.data.files import READERS
 from drillyard.data.rows import Rows, read_task_rows
@@ -12,9 +12,9 @@ from drillyard.envs.loading import BUILT_IN, find_function
 from drillyard.errors import InputError
 from drillyard.options import EvalOptions, Options, TrainOptions
 from drillyard.rollout.rewards import Grader
+lazy from drillyard.runs.folder import run_behind
 
 log = logging.getLogger(__name__)
-O = TypeVar("O", bound=Options)  # noqa: E741
 
 
 def holds_prompts(env: str, chosen: Mapping[str, Any]) -> bool:
@@ -35,7 +35,7 @@ def holds_prompts(env: str, chosen: Mapping[str, Any]) -> bool:
     return True
 
 
-def with_functions(options: O, prompts: bool) -> tuple[O, Grader | None, list[Callable[..., Any]]]:
+def with_functions[O: Options](options: O, prompts: bool) -> tuple[O, Grader | None, list[Callable[..., Any]]]:
     """The options then hold names that find the functions again."""
     if options.tool and not prompts:
         raise InputError("--tool is for a file of prompts. An environment lists its own in `tools`.")
@@ -48,7 +48,7 @@ def with_functions(options: O, prompts: bool) -> tuple[O, Grader | None, list[Ca
     return options.model_copy(update=names), grader, [function for _, function in tools]
 
 
-def rows_of(options: O, prompts: bool) -> tuple[O, Rows | None]:
+def rows_of[O: Options](options: O, prompts: bool) -> tuple[O, Rows | None]:
     if not (options.data or options.test_data):
         if options.columns:
             raise InputError("--columns names the columns of rows. Give those with --data.")
@@ -73,8 +73,6 @@ def rows_of(options: O, prompts: bool) -> tuple[O, Rows | None]:
 
 def _unseen(rows: Rows, options: Options, model: str) -> Rows:
     """Without the held-out rows that the model's run was trained on."""
-    from drillyard.runs.folder import run_behind  # slow to import
-
     if options.split == "train" or not ((run := run_behind(model)) and (taught := run.taught())):
         return rows
     if (

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from drillyard.errors import InputError
 from drillyard.options import Options
@@ -13,12 +12,11 @@ from drillyard.policies.base import Policy
 from drillyard.records import Sampling
 from drillyard.workflows.models import Model, open_model
 from drillyard.workflows.setup import Setting
+lazy from drillyard.policies.local import BorrowedPolicy
+lazy from drillyard.workflows.ledger import Weights
 
-if TYPE_CHECKING:
-    from drillyard.workflows.ledger import Weights
 
-
-def with_players(setting: Setting, options: Options, model: Model | None, start: "Weights | None" = None) -> Setting:
+def with_players(setting: Setting, options: Options, model: Model | None, start: Weights | None = None) -> Setting:
     """`model` is the one that plays the environment, where one does. With `start`, `self` has those weights."""
     if not options.player:
         return setting
@@ -27,7 +25,7 @@ def with_players(setting: Setting, options: Options, model: Model | None, start:
 
 
 def _player(
-    name: str, choice: object, options: Options, model: Model | None, start: "Weights | None"
+    name: str, choice: object, options: Options, model: Model | None, start: Weights | None
 ) -> Callable[[], Policy]:
     """Each wave of episodes gets a policy with an empty cache, since what is cached changes the rounding."""
     if callable(choice):
@@ -42,8 +40,6 @@ def _player(
     if not model:
         raise InputError(f"The player '{choice}' uses the weights of the policy, which has none. Name a model instead.")
     if (network := model.network) and (choice == "base" or start):
-        from drillyard.policies.local import BorrowedPolicy  # torch takes seconds to import
-
         if choice == "base":
             return partial(BorrowedPolicy, network.base(), sampling, network.without_adapter)
         return partial(BorrowedPolicy, network, sampling, partial(network.using, start or {}))

@@ -4,7 +4,7 @@ import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -13,7 +13,6 @@ from drillyard.errors import InputError, unknown
 from drillyard.options import StepOptions, Strict, TrainOptions
 from drillyard.runs import config
 
-O = TypeVar("O", bound=Strict)  # noqa: E741
 Layer = Mapping[str, Any]
 
 
@@ -29,11 +28,11 @@ def layers_of(given: Layer) -> tuple[dict[str, Any], dict[str, Any]]:
     return file, given
 
 
-def settle(kind: type[O], given: Layer) -> O:
+def settle[O: Strict](kind: type[O], given: Layer) -> O:
     return build(kind, layers_of(given))
 
 
-def build(kind: type[O], layers: Sequence[Layer]) -> O:
+def build[O: Strict](kind: type[O], layers: Sequence[Layer]) -> O:
     values = merge(kind, layers)
     for key in config.withheld(values):
         flag = f"-e {key.split('.')[1]}=..." if key.startswith("env_options.") else f"--{key.split('.')[0]}"

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from drillyard.data.rows import Rows
 from drillyard.data.sources import lasting_name
@@ -24,7 +24,6 @@ from drillyard.workflows.models import Model, open_model
 from drillyard.workflows.settings import build, layers_of, merge
 
 log = logging.getLogger(__name__)
-O = TypeVar("O", bound=Options)  # noqa: E741
 EnvLike = str | os.PathLike[str] | type[Env]
 PolicyLike = str | os.PathLike[str] | Callable[[list[Message]], str]
 SMOKE = {
@@ -68,7 +67,7 @@ class Setting:
         return [replace(task, row=row) for task, row in zip(tasks, rows, strict=True)]
 
 
-def prepare(kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tuple[Setting, O]:
+def prepare[O: Options](kind: type[O], env: EnvLike | None, given: Mapping[str, Any]) -> tuple[Setting, O]:
     """A given option beats the file that `config` names, and the file beats the environment's own defaults."""
     file, given = layers_of(given)
     named = file.pop("env", None)

@@ -17,6 +17,7 @@ from drillyard.runs.manner import Manner
 from drillyard.verdict.evaluation import Figures
 from drillyard.workflows.push import require_login
 from drillyard.workflows.settings import build, check_step, layers_of, shared_options
+lazy from drillyard.workflows.tuner import Tuner
 
 
 @team.joined()
@@ -29,8 +30,6 @@ def sft(data: str | os.PathLike[str] | None = None, **given: Any) -> Figures:
     corpus = _read(data, options)
     fingerprint = _fingerprint(corpus)
     team.require_same("data or options", (fingerprint, shared_options(options)))
-
-    from drillyard.workflows.tuner import Tuner  # torch takes seconds to import
 
     tuner = Tuner(corpus, options)
     if not out:
@@ -48,8 +47,6 @@ def resume_sft(run: Run, steps: int | None) -> Figures:
     corpus = _read(data, options)
     if _fingerprint(corpus) != run.about["data"]:
         raise InputError(f"{data} has changed since the run began. Restore it, or start a new run with --model RUN.")
-
-    from drillyard.workflows.tuner import Tuner
 
     tuner = Tuner(corpus, options)
     tuner.load()

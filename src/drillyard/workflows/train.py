@@ -4,7 +4,7 @@ import math
 import os
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from drillyard import team
 from drillyard.errors import InputError, TooLong, unknown
@@ -22,10 +22,11 @@ from drillyard.workflows.push import require_login
 from drillyard.workflows.rehearsal import rehearse
 from drillyard.workflows.settings import check_step, shared_options
 from drillyard.workflows.setup import EnvLike, Setting, prepare
-
-if TYPE_CHECKING:
-    from drillyard.model.chat import Chat
-    from drillyard.workflows.learner import Learner
+lazy from drillyard.model.chat import Chat
+lazy from drillyard.workflows.learner import Learner
+lazy from drillyard.workflows.recall import MemoryLearner
+lazy from drillyard.workflows.trainer import Trainer
+lazy from drillyard.workflows.weights import WeightLearner
 
 WARM_START = 10  # steps, where the environment has an expert and no default of its own
 
@@ -40,8 +41,6 @@ def train(env: EnvLike | None = None, **given: Any) -> Figures:
     if options.push:
         team.led(partial(require_login, options.push))
     rehearsal = rehearse(setting, options, expert=bool(options.warm_start))
-
-    from drillyard.workflows.trainer import Trainer  # torch takes seconds to import
 
     learner = _learner(setting, options, algorithm)
     setting = with_players(setting, options, learner.model)
@@ -71,21 +70,15 @@ def resume_training(folder: Run, env: EnvLike | None, given: dict[str, Any]) -> 
             f"there, or start anew with --model RUN. Then: {then or 'no notice.'} Now: {now or 'no notice.'}"
         )
 
-    from drillyard.workflows.trainer import Trainer
-
     learner = _learner(setting, options, found)
     trainer = Trainer(folder, with_players(setting, options, learner.model), options, found, learner)
     team.led(lambda: folder.save_config({"env": setting.arena.recipe.name} | learner.settings()))
     return trainer.train()
 
 
-def _learner(setting: Setting, options: TrainOptions, algorithm: Algorithm) -> "Learner":
+def _learner(setting: Setting, options: TrainOptions, algorithm: Algorithm) -> Learner:
     if algorithm.remembers:
-        from drillyard.workflows.recall import MemoryLearner
-
         return MemoryLearner(options, setting.knows_success)
-
-    from drillyard.workflows.weights import WeightLearner
 
     return WeightLearner(options, algorithm)
 
@@ -152,7 +145,7 @@ def _settle(options: TrainOptions, setting: Setting, algorithm: Algorithm) -> Tr
     return options.model_copy(update=places | {"warm_start": warm_start, "steps": steps, "episodes": None})
 
 
-def _require_fit(chat: "Chat", opened: Episode, options: TrainOptions) -> None:
+def _require_fit(chat: Chat, opened: Episode, options: TrainOptions) -> None:
     try:
         chat.prompt(opened, options.max_new_tokens)
     except TooLong as error:

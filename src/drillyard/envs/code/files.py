@@ -56,7 +56,7 @@ def _problem(row: RawRow, id: str) -> Problem:
     except SyntaxError as error:
         what = f"{error.msg}, in line {error.lineno}: {(error.text or '').strip()[:60]}"
         raise InputError(f"{row.place}: the tests or the solution are not valid Python ({what}).") from None
-    except (RecursionError, MemoryError):
+    except RecursionError, MemoryError:
         raise InputError(f"{row.place}: the code is nested too deeply.") from None
     except (InputError, ValueError) as error:
         raise InputError(f"{row.place}: {error}") from None

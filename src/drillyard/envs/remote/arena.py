@@ -20,7 +20,7 @@ class PlainArena(RemoteEnv):
     max_turns = 5
     defaults: ClassVar[Mapping[str, Any]] = {"parallel": 1, "max_new_tokens": 512}
     counts: ClassVar[Mapping[str, int]]  # of the tasks of each level that has any
-    playing: ClassVar[list["PlainArena"]]  # whose episode the server holds
+    playing: ClassVar[list[PlainArena]]  # whose episode the server holds
 
     def reset(self, task: Task) -> str:
         level, count = list(self.counts.items())[task.level - 1]

@@ -47,7 +47,7 @@ class OpenEnv(RemoteEnv):
     def step(self, action: str) -> Step:
         try:
             data = {self.field: str(action)} if self.field else json.loads(action)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             data = None
         if not isinstance(data, dict):
             return Step("Reply with one JSON object.")
