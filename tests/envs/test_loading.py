@@ -33,3 +33,14 @@ def test_a_file_imports_its_neighbours_and_replaces_no_module(tmp_path):
 def test_a_wrong_name_is_explained(name, options, message):
     with pytest.raises(InputError, match=message):
         make(name, **options)
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(tmp_path):
+    file = tmp_path / "own.py"
+    file.write_text(
+        "from toys import Echo\n"
+        "class Own(Echo):\n    def __init__(self, size: Absent = 1): ...\n"
+        "def reward(completions: list[Absent]): return [7.0] * len(completions)\n"
+    )
+    figures = drillyard.evaluate(f"{file}:Own", "random", reward=f"{file}:reward", episodes=2)
+    assert figures["reward"] >= 7

@@ -90,7 +90,7 @@ def test_shares_are_whole_in_order_and_even_by_cost():
     def shares(count, *arguments):
         found = []
         for rank in range(count):
-            with team._placed((rank, count)):
+            with team._PLACE.set((rank, count)):
                 found.append("".join(team.share(*arguments)))
         return found
 

@@ -1,6 +1,7 @@
 """The command line's grammar, made from the option classes."""
 
 import argparse
+from annotationlib import get_annotations
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from drillyard.errors import InputError, unknown
@@ -97,7 +98,7 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
 
 def _add_options(parser: argparse.ArgumentParser, kind: type[Strict]) -> None:
     """Values stay text here: the option class converts and checks them. A command's own options come first."""
-    names = [name for base in kind.__mro__ for name in vars(base).get("__annotations__", ())]
+    names = [name for base in kind.__mro__ for name in get_annotations(base)]
     for name in [name for name in dict.fromkeys(names) if name in kind.model_fields and name != "env_options"]:
         field, flag = kind.model_fields[name], f"--{name.replace('_', '-')}"
         if field.annotation is bool:

@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import os
 import sys
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ class Recipe:
     options: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        signature = inspect.signature(self.cls)
+        signature = signature_of(self.cls)
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
             for key in self.options.keys() - signature.parameters.keys():
                 raise unknown(f"{self.cls.__name__} option", key, signature.parameters)
@@ -67,6 +68,11 @@ def find(env: str | type[Env]) -> tuple[str, type[Env]]:
         raise InputError(f"{unknown('environment', env, BUILT_IN)} Your own is file.py:Class, or a file of prompts.")
     name, value = find_member(BUILT_IN.get(env, env), "class", _is_env, "drillyard.resume(run, env=Class)")
     return env if env in BUILT_IN else name, _checked(value, name)
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations stay text, since they may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.STRING)
 
 
 def find_member(name: str, what: str, suits: Callable[[object], bool], by_hand: str) -> tuple[str, Any]:

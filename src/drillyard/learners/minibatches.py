@@ -40,7 +40,7 @@ def minibatches(
 ) -> list[Minibatch]:
     """Neighbours stay together, since they share most. An episode that does not train still counts, unless replaced."""
     first_turns = accumulate((len(episode.turns) for episode in episodes), initial=0)
-    members = list(map(_Member, episodes, trains, first_turns, strict=True))
+    members = list(map(_Member, episodes, trains, first_turns, strict=False))
     if algorithm.refills or algorithm.imitates:
         members = [member for member in members if member.trains]
     bounds = (len(members) * number // options.minibatches for number in range(options.minibatches + 1))

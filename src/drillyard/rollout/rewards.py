@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
+from drillyard.envs.loading import signature_of
 from drillyard.errors import InputError, Unavailable, blame
 from drillyard.records import Episode, Row, as_messages
 from drillyard.rollout.awaiting import finished
@@ -65,7 +66,7 @@ class Grader:
             given["log_metric"] = lambda name, value: log_extra(name, [value] * len(episodes))
             named = _named(function)
             given |= {name: given[name.lower()] for name in named if name.lower() in given}
-            if all(own.kind != own.VAR_KEYWORD for own in inspect.signature(function).parameters.values()):
+            if all(own.kind != own.VAR_KEYWORD for own in signature_of(function).parameters.values()):
                 given = {name: given[name] for name in named if name in given}
             with blame(_name(function)):
                 return one_each(finished(function(**given)), len(episodes), _name(function))
@@ -122,7 +123,7 @@ def _answers(episode: Episode) -> bool:
 
 
 def _named(function: Function) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     return {name: own for name, own in parameters.items() if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL)}
 
 

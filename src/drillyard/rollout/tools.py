@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 lazy from jsonschema import Draft202012Validator, SchemaError
 
+from drillyard.envs.loading import signature_of
 from drillyard.errors import InputError, unknown
 from drillyard.records import Message, Observation, Reply, ToolCall, tool_schema
 
@@ -64,7 +65,7 @@ class Toolbox:
         """From its name, its annotations and its docstring."""
         if not (inspect.isfunction(function) or inspect.ismethod(function)) or not function.__name__.isidentifier():
             raise InputError(f"The tool {function!r} has no name of its own. Write it with `def`.")
-        if next(iter(inspect.signature(function).parameters), None) == "self":
+        if next(iter(signature_of(function).parameters), None) == "self":
             raise InputError(
                 f"The tool {function.__name__} is a method. Set self.tools = [self.{function.__name__}] in reset."
             )

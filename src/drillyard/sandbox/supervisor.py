@@ -6,6 +6,7 @@ it stays outside the walls, and puts each command within its own.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` pulls in enum, which doubles the start-up time
+import ctypes
 import marshal
 import os
 import resource
@@ -13,6 +14,7 @@ import sys
 import time
 lazy from typing import Any
 
+LIBC = ctypes.CDLL(None, use_errno=True)
 ISOLATED = os.getpid() == 1
 SPARE_PROCESSES = 2048  # where the limit counts all of the user's own processes too
 MEASURE = 0.1  # seconds between looks at the size of a workspace
@@ -24,19 +26,14 @@ def give_up_privileges(user: int) -> None:
         os.setgroups([])
         os.setgid(user)
         os.setuid(user)  # which also bars commands from this process's memory and pipes
-    else:
-        import ctypes
-
-        if ctypes.CDLL(None).prctl(4, 0, 0, 0, 0):  # PR_SET_DUMPABLE
-            raise OSError("cannot protect the supervisor")
+    elif LIBC.prctl(4, 0, 0, 0, 0):  # PR_SET_DUMPABLE
+        raise OSError("cannot protect the supervisor")
 
 
 def move_in(terms: dict[str, Any]) -> None:
     """Root becomes a spare user. Where that one could not reach Python, `landlock` does it in another way."""
     walled_root = isinstance(terms["rules"], tuple) and os.getuid() == 0
     terms["alone"] = ISOLATED or walled_root  # with a count of processes to itself
-    if terms["rules"]:
-        import ctypes  # noqa: F401  # once, and not for each command
     if walled_root:
         os.chown(".", terms["user"], terms["user"])
     if ISOLATED or (walled_root and not terms["hidden"]):
@@ -59,18 +56,13 @@ def confine(terms: dict[str, Any]) -> None:
     if isinstance(rules, tuple):
         landlock(terms["user"], *rules)
     elif rules:
-        import ctypes
-
-        if ctypes.CDLL("libsandbox.dylib").sandbox_init(
-            rules.encode(), ctypes.c_uint64(0), ctypes.byref(ctypes.c_char_p())
-        ):
+        start = ctypes.CDLL("libsandbox.dylib").sandbox_init
+        if start(rules.encode(), ctypes.c_uint64(0), ctypes.byref(ctypes.c_char_p())):
             raise OSError("Seatbelt refuses its profile")
 
 
 def landlock(user: int, ruleset: int, program: bytes) -> None:
-    import ctypes
-
-    libc, code = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(program)
+    code = ctypes.create_string_buffer(program)
 
     def call(function: Any, *arguments: Any) -> None:
         padded = (*arguments, 0, 0, 0, 0)[:5]
@@ -78,14 +70,14 @@ def landlock(user: int, ruleset: int, program: bytes) -> None:
             raise OSError(ctypes.get_errno(), "cannot confine the command")
 
     if os.getuid() == 0:  # Python lies in root's home, so the right to pass over modes stays. Landlock bounds it
-        call(libc.prctl, 8, 1)  # PR_SET_KEEPCAPS
+        call(LIBC.prctl, 8, 1)  # PR_SET_KEEPCAPS
         give_up_privileges(user)
-        call(libc.capset, (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(2, 2, 2))  # CAP_DAC_OVERRIDE
-        call(libc.prctl, 47, 2, 1)  # PR_CAP_AMBIENT, to keep it across exec
-    call(libc.prctl, 38, 1)  # PR_SET_NO_NEW_PRIVS
-    call(libc.syscall, 446, ruleset)  # landlock_restrict_self
+        call(LIBC.capset, (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(2, 2, 2))  # CAP_DAC_OVERRIDE
+        call(LIBC.prctl, 47, 2, 1)  # PR_CAP_AMBIENT, to keep it across exec
+    call(LIBC.prctl, 38, 1)  # PR_SET_NO_NEW_PRIVS
+    call(LIBC.syscall, 446, ruleset)  # landlock_restrict_self
     os.close(ruleset)
-    call(libc.prctl, 22, 2, (ctypes.c_ulong * 2)(len(program) // 8, ctypes.addressof(code)))  # PR_SET_SECCOMP
+    call(LIBC.prctl, 22, 2, (ctypes.c_ulong * 2)(len(program) // 8, ctypes.addressof(code)))  # PR_SET_SECCOMP
 
 
 def start(command: bytes, output: int, terms: dict[str, Any]) -> int:
@@ -153,7 +145,10 @@ def finish(child: int, terms: dict[str, Any]) -> int:
 def new_output() -> int:
     """Unlike a pipe, a background process cannot hold it open against us."""
     if sys.platform == "linux":
-        return os.memfd_create("output")
+        output: int = LIBC.memfd_create(b"output", 1)  # MFD_CLOEXEC. Standalone builds of Python lack os's own
+        if output < 0:
+            raise OSError(ctypes.get_errno(), "cannot hold the command's output")
+        return output
     output = os.open(name := f".output-{os.urandom(8).hex()}", os.O_RDWR | os.O_CREAT | os.O_EXCL)
     os.unlink(name)
     return output

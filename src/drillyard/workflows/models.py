@@ -19,13 +19,16 @@ lazy from drillyard.policies.served import Served
 lazy from drillyard.runs.folder import MEMORY, model_source
 lazy from drillyard.runs.manner import Manner
 
+type _Network = Network | None  # a dataclass imports what its annotations name directly
+type _Memory = Memory | None
+
 
 @dataclass(frozen=True)
 class Model:
     bare: Callable[[Sampling, bool], Policy]  # without the memory, and with an empty cache
     source: str
-    network: "Network | None" = None  # noqa: UP037  # unquoted, the dataclass would import them
-    memory: "Memory | None" = None  # noqa: UP037
+    network: _Network = None
+    memory: _Memory = None
 
     def policy(self, sampling: Sampling, pattern: bool = True) -> Policy:
         policy = self.bare(sampling, pattern)
