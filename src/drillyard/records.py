@@ -16,6 +16,7 @@ Outcome = Literal["solved", "failed", "out_of_turns", "unavailable"]
 Thinking = Literal["on", "off"] | None
 Message = dict[str, Any]
 Observation = str | list[Message]
+DEEPEST = 100  # levels of tools or their calls, through which a chat template recurses
 TURN_RULES = (
     "action_pattern",
     "max_turns",
@@ -111,6 +112,8 @@ class ToolCall(NamedTuple):
         arguments = call.get("arguments", call.get("parameters")) or {}
         if not isinstance(arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
             raise ValueError("the arguments of a tool call must be an object")
+        if is_deeper([arguments], DEEPEST):
+            raise ValueError(f"the arguments of a tool call are nested over {DEEPEST} levels deep")
         return cls(call["name"], json.loads(json.dumps(arguments, allow_nan=False)))
 
     def __str__(self) -> str:

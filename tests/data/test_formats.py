@@ -173,6 +173,11 @@ DEEP = "[" * 100 + "]" * 100
             "a tool call that cannot be read",
         ),
         ("a.jsonl", GOOD[:-2] + ', "tools": [{"name": "f", "parameters": {"a": ' + DEEP + "}}]}", "over 100 levels"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": {"a": ' + DEEP + "}}}]}",
+            "over 100 levels",
+        ),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.xlsx", "", "Save it as one of"),
     ],

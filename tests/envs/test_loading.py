@@ -3,7 +3,7 @@ import random
 import pytest
 from toys import GUESS, Echo
 
-from drillyard import InputError, Task, make
+from drillyard import InputError, Task, evaluate, make
 
 
 def test_files_modules_and_classes_are_all_environments():
@@ -42,5 +42,5 @@ def test_annotations_may_name_what_only_a_type_checker_imports(tmp_path):
         "class Own(Echo):\n    def __init__(self, size: Absent = 1): ...\n"
         "def reward(completions: list[Absent]): return [7.0] * len(completions)\n"
     )
-    figures = drillyard.evaluate(f"{file}:Own", "random", reward=f"{file}:reward", episodes=2)
+    figures = evaluate(f"{file}:Own", "random", reward=f"{file}:reward", episodes=2)
     assert figures["reward"] >= 7

@@ -15,7 +15,7 @@ from drillyard.data.files import NUMBERS_AS_TEXT, RawRow, column, is_blank, name
 from drillyard.data.partition import key_of, plain
 from drillyard.data.sources import Source
 from drillyard.errors import InputError, unknown
-from drillyard.records import Action, Message, Split, is_deeper, tool_schema
+from drillyard.records import DEEPEST, Action, Message, Split, is_deeper, tool_schema
 
 CHATS = ("messages", "conversations")
 QUESTIONS = ("instruction", "prompt")
@@ -27,7 +27,6 @@ ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assista
 ROLES |= dict.fromkeys(("tool", "observation"), "tool")
 MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 MOST_AGENTS, LONGEST_NAME = 1000, 100
-DEEPEST = 100  # levels of tools or their calls, through which a chat template recurses
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,9 +119,8 @@ def _add(corpus: Corpus, row: _Reader, split: Split, default: str | None) -> Non
     messages = row.messages(agent)
     text = "" if messages else row.text("text")
     tools = row.tools()
-    calls = [call for message in messages for call in message.get("tool_calls", ())]
-    if (tools or calls) and is_deeper([*tools, *calls], DEEPEST):
-        raise InputError(f"{row.place}: a tool or a call is nested over {DEEPEST} levels deep. Flatten it.")
+    if tools and is_deeper([*tools], DEEPEST):
+        raise InputError(f"{row.place}: a tool is nested over {DEEPEST} levels deep. Flatten it.")
     corpus.ignored |= dict.fromkeys(name for name, value in row.unread.items() if not is_blank(value))
     asked = any(message["role"] == "user" and message["content"].strip() for message in messages)
     if not text.strip() and not (asked and any(map(is_target, messages[1:]))):

@@ -104,5 +104,5 @@ class Served:
 def _as_reply(text: str, truncated: bool, parts: dict[str, Any] | None = None) -> Reply:
     try:
         return Reply.of(Action.of({"content": text} | (parts or {}), truncated))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         return Reply(text + json.dumps(parts and parts["tool_calls"]), truncated, flaw=str(error))
