@@ -39,7 +39,7 @@ def test_annotations_may_name_what_only_a_type_checker_imports(tmp_path):
     file = tmp_path / "own.py"
     file.write_text(
         "from toys import Echo\n"
-        "class Own(Echo):\n    def __init__(self, size: Absent = 1): ...\n"
+        "class Own(Echo):\n    def __init__(self, size: Absent = 1): super().__init__()\n"
         "def reward(completions: list[Absent]): return [7.0] * len(completions)\n"
     )
     figures = evaluate(f"{file}:Own", "random", reward=f"{file}:reward", episodes=2)

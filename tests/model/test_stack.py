@@ -41,6 +41,17 @@ def test_the_stack_gives_transformers_own_gradient(family, changes, targets, lim
     assert_plain_gradient(network, random_tree(1, longest=150))
 
 
+@pytest.mark.parametrize("saved", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("scale", [1e-7, 1, 1e6])
+def test_packed_weights_lose_nothing_to_sixteen_bits(saved, scale, monkeypatch):
+    monkeypatch.setattr(kernels, "_prefers_mkl", lambda: True)
+    torch.manual_seed(0)
+    layer, rows, onto = torch.nn.Linear(40, 24, bias=False), torch.randn(5, 40), torch.randn(5, 24) * scale
+    layer.weight.data = (layer.weight.data * scale).to(saved).float()
+    output, _ = kernels.Projection([layer], pack=True).forward(rows, onto)
+    assert (output - layer(rows) - onto).abs().max() < 2e-6 * scale
+
+
 def test_a_stack_that_disagrees_is_named_and_not_used(model, monkeypatch, caplog):
     monkeypatch.setattr(stack, "_rotated", lambda rows, *_: rows.clone())
     network = stir(load(model, lora_rank=2))

@@ -1,10 +1,9 @@
-"""Fast linear layers for frozen weights, with LoRA folded into one autograd node. A CPU gets oneDNN's products.
+"""Fast linear layers for frozen weights, with LoRA folded into one autograd node. A CPU gets prepacked products.
 
 The modules stay PEFT's own and only their `forward` is replaced, so that an adapter saves and loads as usual.
 """
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
 from itertools import accumulate, compress, pairwise
 from typing import Any, NamedTuple, cast
@@ -15,18 +14,19 @@ from torch import Tensor, nn
 
 from drillyard.machine import working_type
 
-PACK_LIMIT = 2**30  # prepacking keeps a second copy of the weights, so larger models go without
+PACK_LIMIT = 2**29  # weights. Prepacking keeps a second copy of them, so larger models go without
 PIECE = 256  # outputs
 FEW = 256  # rows, below which a product's overhead counts for more than its arithmetic
+Product = Callable[[Tensor, Tensor | None], Tensor]  # of rows, added to a tensor if there is one
 
 
 @cache
-def _stock_from() -> float:
-    """From how many rows PyTorch's own float32 product, MKL's, is faster than oneDNN's.
+def _prefers_mkl() -> bool:
+    """Whether PyTorch's own float32 product is faster than oneDNN's, other than for few rows on prepacked weights.
 
-    oneDNN leads by prepacking, which counts for few rows, and by AVX-512, which MKL uses only on Intel's chips.
+    oneDNN leads by AVX-512, which MKL uses only on Intel's chips.
     """
-    return 256 if torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_f") else math.inf
+    return torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_f")
 
 
 def _product(rows: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -38,6 +38,15 @@ def _product(rows: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor
 
 def _prepacked(weight: Tensor) -> Tensor:
     return cast(Tensor, torch.ops.mkldnn._reorder_linear_weight(weight, 64))
+
+
+def _halved(weight: Tensor) -> Product | None:
+    """FBGEMM's float32 product, which reads its weights in 16 bits. Most models' lose nothing in them."""
+    rounding = torch.finfo(weight.dtype).eps * weight.abs().max()
+    if torch.backends.quantized.engine != "x86" or (weight.half() - weight).abs_().max() > rounding:
+        return None
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
+    return lambda rows, onto: _beside([torch.ops.quantized.linear_dynamic_fp16.default(rows, packed)], onto)
 
 
 class _Adapted(NamedTuple):
@@ -60,7 +69,7 @@ class Projection:
         for base, part in zip(bases, () if self._whole is None else self._whole.split(widths), strict=False):
             base.weight.data = part  # so a GPU holds no second copy
         self._weights: list[Tensor] = [base.weight.detach() for base in bases]
-        self._pack = pack
+        self._pack, self._mkl = pack, self._weights[0].dtype == torch.float32 and _prefers_mkl()
         self._bias = None if bases[0].bias is None else torch.cat([base.bias.detach() for base in bases])
         places = map(_Adapted, layers, range(len(layers)), _spans(ranks), _spans(widths), strict=True)
         self._adapted = list(compress(places, ranks))
@@ -91,8 +100,13 @@ class Projection:
         return self._joined
 
     @cached_property
-    def _packed(self) -> Tensor:
-        return _prepacked(torch.cat(self._weights))
+    def _packed(self) -> Product:
+        """With few rows, the time goes to reading the weights."""
+        weight = torch.cat(self._weights)
+        if self._mkl and (product := _halved(weight)):
+            return product
+        packed = _prepacked(weight)
+        return lambda rows, onto: _product(rows, packed, onto)
 
     @cached_property
     def _packed_factors(self) -> tuple[Tensor, Tensor]:
@@ -105,7 +119,7 @@ class Projection:
             output += self._bias
         if not self._adapted or self._adapted[0].layer._disable_adapters:
             return output, rows[:, :0]
-        if self._whole is None and len(rows) < FEW:
+        if self._whole is None and len(rows) < FEW and not self._mkl:
             narrow = _product(rows, self._packed_factors[0])
             return _product(narrow, self._packed_factors[1], output), narrow
         down, up = self.joined()
@@ -128,14 +142,15 @@ class Projection:
     def _frozen(self, rows: Tensor, onto: Tensor | None) -> Tensor:
         if self._whole is not None:
             return torch.mm(rows, self._whole.T) if onto is None else torch.addmm(onto, rows, self._whole.T)
-        if self._pack and len(rows) < _stock_from():
-            return _product(rows, self._packed, onto)
-        multiply = _product if len(rows) < _stock_from() else nn.functional.linear
+        stock = self._mkl and len(rows) >= FEW
+        if self._pack and not stock:
+            return self._packed(rows, onto)
+        multiply = nn.functional.linear if stock else _product
         return _beside([multiply(rows, weight) for weight in self._weights], onto)
 
     def _frozen_back(self, parts: Sequence[Tensor]) -> Tensor:
         # PyTorch sends bfloat16 products to oneDNN by itself, but float32 ones to MKL.
-        stock, to_rows = parts[0].dtype != torch.float32 or len(parts[0]) >= _stock_from(), None
+        stock, to_rows = parts[0].dtype != torch.float32 or (self._mkl and len(parts[0]) >= FEW), None
         for part, weight in zip(parts, self._weights, strict=True):
             if stock or not part.is_cpu:
                 to_rows = part @ weight if to_rows is None else to_rows.addmm_(part, weight)
@@ -218,7 +233,7 @@ def has_kernels(model: nn.Module) -> bool:
 
 
 def packs(model: nn.Module) -> bool:
-    return sum(parameter.nbytes for parameter in model.parameters()) <= PACK_LIMIT
+    return sum(parameter.numel() for parameter in model.parameters()) <= PACK_LIMIT
 
 
 def projects(module: Any) -> bool:

@@ -84,14 +84,19 @@ def load_network(source: str, options: ModelOptions, chat: Chat) -> Network:
     model, tuning = load_model(source, options, chat), options if isinstance(options, TuningOptions) else None
     if tuning:
         team.require_same("loss scaling, so choose one --precision", model.dtype == torch.float16)
+    memory, offload = options.memory or _usual_memory(model, options), bool(tuning and tuning.offload)
+    return Network(model, chat, memory, offload or bool(tuning and tuning.activation_checkpointing), offload)
+
+
+def _usual_memory(model: Any, options: ModelOptions) -> float:
+    """In gigabytes. A step whose tape fits needs no second forward pass, so float32 gets more where there is more."""
+    room = room_on(model.device) / 2**30
     if model.device.type != "cpu":
-        usual = SHARE * room_on(model.device) / 2**30
-    else:  # gigabytes, with which the default model trains within 4
-        usual = 1.5 if isinstance(options, SftOptions) else 0.7 if model.dtype == torch.float32 else 1.0
-    offload = bool(tuning and tuning.offload)
-    return Network(
-        model, chat, options.memory or usual, offload or bool(tuning and tuning.activation_checkpointing), offload
-    )
+        return SHARE * room
+    if isinstance(options, SftOptions):
+        return 1.5
+    spare = room / team.size() - model.get_memory_footprint() / 2**30
+    return min(max(spare / 10, 0.7), 2.0) if model.dtype == torch.float32 else 1.0
 
 
 def load_model(source: str, options: ModelOptions, chat: Chat) -> Any:
