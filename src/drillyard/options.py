@@ -69,7 +69,7 @@ class ModelOptions(Strict):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = _option("auto", "auto is the device's fastest")
     device: str = _option("auto", "a PyTorch device; auto is a GPU where there is one")
     quantize: Literal["nf4"] | None = _option(None, "keep the frozen weights in 4 bits")
-    memory: float | None = _option(None, "gigabytes of activations or cache; about 1 on a CPU", gt=0, le=1024)
+    memory: float | None = _option(None, "gigabytes of activations or cache; 0.7 to 2 on a CPU", gt=0, le=1024)
     cache_dir: str | None = _option(None, "the folder for downloads and cached replies, in place of the usual")
     trust_remote_code: bool = _option(False, "run code that comes with the model")
 
