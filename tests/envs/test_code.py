@@ -11,7 +11,8 @@ from toys import write_rows
 
 import drillyard
 from drillyard import InputError, Task, Unavailable
-from drillyard.envs.code import answers, bugs
+from drillyard.data.files import RawRow
+from drillyard.envs.code import answers, bugs, files
 from drillyard.envs.code.library import library
 
 PROGRAMS = [problem for problems in library().values() for problem in problems]
@@ -203,6 +204,11 @@ def test_a_files_programs_keep_their_split_as_it_grows(tmp_path):
     assert seen(20, "train") <= seen(30, "train") and not seen(30, "train") & seen(30, "test")
     with pytest.raises(InputError, match="train split"):
         seen(1, "train")
+
+
+def test_a_program_is_known_alike_by_every_python():
+    row = RawRow("line 1", ARENA | {"test_code": "import math\ndef test():\n    assert add(1, 2) == 3"}, ())
+    assert files._problem(row, "a").program == "92d8424c018c"  # as Python 3.11 has it
 
 
 @pytest.mark.parametrize(

@@ -81,9 +81,7 @@ def _arena(row: Mapping[str, Any], id: str) -> Problem:
     hidden = set(places[(len(places) + 1) // 2 :])
     statements = [replace(statement, hidden=index in hidden) for index, statement in enumerate(statements)]
     suite = Suite("", names, tuple(statements))
-    problem = Problem(
-        id, ast.dump(ast.parse(tests)), _text(row, "description"), suite, None, buggy, LEVELS.index(difficulty) + 1
-    )
+    problem = Problem(id, _tree(tests), _text(row, "description"), suite, None, buggy, LEVELS.index(difficulty) + 1)
     if "optimal_time_seconds" not in row:
         return problem
     try:
@@ -102,7 +100,7 @@ def _humanevalfix(row: Mapping[str, Any], id: str) -> Problem:
     statements = suites.statements(_text(row, "example_test"), [entry])
     statements += suites.statements(_text(row, "test"), [entry], hidden=True)
     suite = Suite(suites.without(fix, [entry]), (entry,), tuple(statements))
-    return Problem(id, ast.dump(ast.parse(fix)), _text(row, "docstring"), suite, fix, buggy, 1)
+    return Problem(id, _tree(fix), _text(row, "docstring"), suite, fix, buggy, 1)
 
 
 def _mbpp(row: Mapping[str, Any], id: str) -> Problem:
@@ -116,6 +114,11 @@ def _mbpp(row: Mapping[str, Any], id: str) -> Problem:
     for statement in suites.statements(tests, functions):
         statements.append(replace(statement, hidden=any(earlier.is_test for earlier in statements)))
     return Problem(id, fix, _text(row, "query"), Suite(suites.without(fix, names), names, tuple(statements)), fix)
+
+
+def _tree(code: str) -> str:
+    """It decides a program's split, so it leaves out the fields that come and go with Python's releases."""
+    return ast.dump(ast.parse(code), show_empty=True).replace(", type_params=[]", "").replace(", is_lazy=0", "")
 
 
 def _lines(value: Any) -> Any:
