@@ -15,6 +15,7 @@ from drillyard.errors import Unavailable
 from drillyard.sandbox.backends import PYTHON, Backend, walls
 
 VARIABLES = {"PATH": "/usr/bin:/bin", "HOME": ".", "LC_ALL": "C"}
+BOOT = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
 SPARE_USERS = range(61184, 65520)  # ids that belong to no account
 
 
@@ -46,9 +47,9 @@ class Shell:
     def __init__(self, limits: Limits, backend: Backend, readable: Sequence[Path] = ()) -> None:
         self._limits = limits
         with ExitStack() as stack:
-            self._process, terms, self._folder = launch(stack, ["-ISc", _supervisor()], limits, readable, backend)
+            self._process, terms, self._folder = launch(stack, ["-ISc", BOOT], limits, readable, backend)
             self._stack = stack.pop_all()
-        self._greeting = marshal.dumps(terms)
+        self._greeting = _supervisor() + marshal.dumps(terms)
 
     def run(self, command: str, files: Mapping[str, bytes] | None = None) -> Result:
         """Write `files` into the workspace, then run `command` with /bin/sh."""
@@ -125,5 +126,6 @@ def stopped(process: subprocess.Popen[bytes]) -> Unavailable:
 
 
 @cache
-def _supervisor() -> str:
-    return Path(__file__).with_name("supervisor.py").read_text()
+def _supervisor() -> bytes:
+    """Compiled once, and not in every sandbox."""
+    return marshal.dumps(compile(Path(__file__).with_name("supervisor.py").read_text(), "<supervisor>", "exec"))

@@ -1,6 +1,6 @@
 """The first process of a sandbox. It runs one command for each request, and exits when its input closes.
 
-It is started as source text by a bare interpreter, so it imports nothing from the package. Under bubblewrap it is
+Its code is piped to a bare interpreter, so it imports nothing from the package. Under bubblewrap it is
 process 1: commands cannot signal it, and the kernel kills whatever is left when it exits. Under Landlock and Seatbelt
 it stays outside the walls, and puts each command within its own.
 """
