@@ -21,7 +21,8 @@ class Support(Env):
         "player_max_new_tokens": 24,
         "max_new_tokens": 40,
         "learning_rate": 4e-5,  # this model falls apart at the usual rate
-        "steps": 6,
+        "temperature": 1.3,  # or it may settle on one tool for every order
+        "steps": 11,
         "tasks_per_step": 4,
         "group_size": 4,
         "eval_episodes": 40,
